@@ -3,10 +3,11 @@
 from numpy import maximum, minimum, sign, sqrt, where
 
 from inertial.rules.momentum import average
-from inertial.rules.rule import Buffer, Namespace, Rule, Scalar, Update, Value, rule
+from inertial.rules.rule import Buffer, Dynamics, Namespace, Rule, Scalar, Update, Value, rule
 
 __all__ = [
     "Buffer",
+    "Dynamics",
     "Namespace",
     "Rule",
     "Scalar",

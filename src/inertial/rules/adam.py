@@ -1,6 +1,17 @@
 """Adam (Kingma and Ba, 2015), with AMSGrad and AdamW, and NAdam (Dozat, 2016)."""
 
-from inertial.rules import Buffer, Namespace, Scalar, Update, Value, average, maximum, rule, sqrt
+from inertial.rules import (
+    Buffer,
+    Dynamics,
+    Namespace,
+    Scalar,
+    Update,
+    Value,
+    average,
+    maximum,
+    rule,
+    sqrt,
+)
 
 
 def largest_mean(state: Namespace, options: Namespace) -> Value:
@@ -29,7 +40,13 @@ def scaling(square: Value, state: Namespace, options: Namespace) -> Value:
     return sqrt(square) * (1 - options.betas[1] ** state.step) ** -0.5 + options.eps
 
 
-@rule(exp_avg=MEAN, exp_avg_sq=SQUARE, max_exp_avg_sq=SQUARE)
+def adam_dynamics(state: Namespace, options: Namespace) -> Dynamics:
+    square = state.max_exp_avg_sq if options.amsgrad else state.exp_avg_sq
+    scale, decoupled = 1 / scaling(square, state, options), options.decoupled_weight_decay
+    return Dynamics("adam", options.betas[0], scale, options.weight_decay, decoupled)
+
+
+@rule(exp_avg=MEAN, exp_avg_sq=SQUARE, max_exp_avg_sq=SQUARE, dynamics=adam_dynamics)
 def adam(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Update:
     beta1, beta2 = options.betas
     weight, grad = decayed(weight, grad, options)
@@ -42,16 +59,24 @@ def adam(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Up
     return weight - rate * mean / scaling(square, state, options), kept
 
 
-@rule(mu_product=Scalar(start=1.0), exp_avg=MEAN, exp_avg_sq=SQUARE)
+def nadam_momentum(step: Value, options: Namespace) -> Value:
+    """μ, which rises from β₁/2 to β₁ over thousands of steps."""
+    return options.betas[0] * (1 - 0.5 * 0.96 ** (step * options.momentum_decay))
+
+
+def nadam_dynamics(state: Namespace, options: Namespace) -> Dynamics:
+    scale, decoupled = 1 / scaling(state.exp_avg_sq, state, options), options.decoupled_weight_decay
+    lean = nadam_momentum(state.step + 1, options)
+    return Dynamics("nadam", options.betas[0], scale, options.weight_decay, decoupled, lean)
+
+
+@rule(mu_product=Scalar(start=1.0), exp_avg=MEAN, exp_avg_sq=SQUARE, dynamics=nadam_dynamics)
 def nadam(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Update:
     beta1, beta2 = options.betas
     weight, grad = decayed(weight, grad, options)
     mean = average(state.exp_avg, grad, beta1)
     square = beta2 * state.exp_avg_sq + (1 - beta2) * grad * grad
-    mu, mu_next = (
-        beta1 * (1 - 0.5 * 0.96 ** (step * options.momentum_decay))
-        for step in (state.step, state.step + 1)
-    )
+    mu, mu_next = (nadam_momentum(step, options) for step in (state.step, state.step + 1))
     mu_product = state.mu_product * mu
     ahead = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * mean
     weight = weight - options.lr * ahead / scaling(square, state, options)

@@ -48,6 +48,33 @@ class Scalar:
     assumed: float | None = None
 
 
+@dataclass(frozen=True)
+class Dynamics:
+    """What a rule does while its preconditioner is frozen. `diagnose` finds its limit from this.
+
+    Args:
+        method: How the momentum acts. "heavy-ball" and "nesterov" keep a sum of the gradients;
+            "adam" and "nadam" do the same with their average.
+        momentum: β.
+        scale: The preconditioner: what multiplies each weight's step, beside the learning rate.
+        decay: Weight decay, the multiple of the weight that is added to the gradient.
+        decoupled: Whether the decay shrinks the weight directly instead.
+        lean: The share of the step that comes from the momentum's buffer, the rest being the
+            newest gradient, if it is not the method's own (1, or β with Nesterov's look-ahead).
+    """
+
+    method: str
+    momentum: float
+    scale: Value = 1.0
+    decay: float = 0.0
+    decoupled: bool = False
+    lean: float | None = None
+
+
+# Given a parameter's state after an update, as NumPy arrays, and its group's options.
+DynamicsFunction: TypeAlias = Callable[[Namespace, Namespace], Dynamics]
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """`rule(weight, grad, state, options)` returns the new weight and state.
@@ -57,6 +84,7 @@ class Rule:
 
     update: UpdateFunction
     state: Mapping[str, Buffer | Scalar]
+    dynamics: DynamicsFunction | None = None
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -70,9 +98,17 @@ class Rule:
         return self.update(weight, grad, state, options)
 
 
-def rule(**state: Buffer | Scalar) -> Callable[[UpdateFunction], Rule]:
-    """Make a `Rule` of an update function, given the state that it may keep."""
+def rule(
+    *, dynamics: DynamicsFunction | None = None, **state: Buffer | Scalar
+) -> Callable[[UpdateFunction], Rule]:
+    """Make a `Rule` of an update function, given the state that it may keep.
+
+    `dynamics(state, options)` returns its `Dynamics`. Leave it out if the step is not linear in the
+    gradient even with the preconditioner frozen, as with a sign or a norm.
+    """
+    if not (dynamics is None or callable(dynamics)):
+        raise ValueError("`dynamics` must be a function: call that state another name")
     for name in state:
         if _RESERVED.fullmatch(name):
             raise ValueError(f"the engine uses the name {name!r} itself: call that state another")
-    return lambda update: Rule(update, state)
+    return lambda update: Rule(update, state, dynamics)

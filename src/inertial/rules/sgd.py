@@ -1,10 +1,16 @@
 """Stochastic gradient descent, with heavy-ball or Nesterov momentum."""
 
-from inertial.rules import Buffer, Namespace, Scalar, Update, Value, rule, where
+from inertial.rules import Buffer, Dynamics, Namespace, Scalar, Update, Value, rule, where
 from inertial.rules.momentum import gradient_descent, heavy_ball, nesterov
 
 
-@rule(momentum_buffer=Buffer(), primed=Scalar(start=0.0, assumed=1.0))
+def sgd_dynamics(state: Namespace, options: Namespace) -> Dynamics:
+    scale = 1 - options.dampening if options.momentum else 1.0
+    method = "nesterov" if options.nesterov else "heavy-ball"
+    return Dynamics(method, options.momentum, scale, options.weight_decay)
+
+
+@rule(momentum_buffer=Buffer(), primed=Scalar(start=0.0, assumed=1.0), dynamics=sgd_dynamics)
 def sgd(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Update:
     if options.maximize:
         grad = -grad
