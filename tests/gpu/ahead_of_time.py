@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inertial import optim
+from inertial.engine import program_of
 from inertial.engine.triton_compile import compile_for
 from inertial.engine.triton_source import print_prepare, print_sweep, roles
-from inertial.optim.inspection import task_of
 
 
 def describe(source, capability):
@@ -34,7 +34,8 @@ def describe(source, capability):
 
 def compile_all(name, dtype, options, capability):
     weight = torch.zeros(4, 256, dtype=getattr(torch, dtype), requires_grad=True)
-    program = task_of(getattr(optim, name)([weight], **options), weight).program
+    optimizer = getattr(optim, name)([weight], **options)
+    program = program_of(optimizer._algorithm, optimizer.param_groups[0], weight, {})
     found = {}
     for kernel, role in roles(program):
         found[role.name.lower()] = describe(print_sweep(kernel, role), capability)

@@ -26,7 +26,7 @@ def make_task(
     options: GroupOptions,
     found: State,
 ) -> Task:
-    site, group, rule = Site.of(param), options.group, algorithm.rule
+    site, group, rule = Site.of(param), options.group, algorithm.rule_of(options.group)
     _check(site, grad, algorithm)
     found = after_hand_edits(found, rule)
     formats = precision.choose(site, group, None if grad is None else grad.dtype)

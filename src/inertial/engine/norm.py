@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from inertial.engine.hosts import is_distributed
 from inertial.engine.site import Layout
 from inertial.engine.task import Clip
 
+is_distributed = dist.is_initialized if dist.is_available() else lambda: False
 GRADIENTS = ("replicated", "partitioned")
 
 Shares = list[tuple[Layout, float | Tensor]]

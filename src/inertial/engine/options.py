@@ -33,7 +33,7 @@ class GroupOptions:
 
     def __init__(self, group: Group, names: Iterable[str]) -> None:
         self.group = group
-        self._names = tuple(names)
+        self._names = tuple(name for name in names if name in group)
         self._immutable = True  # no value can change in place
         self._get = itemgetter(*self._names)
         self._values = self._get(group)

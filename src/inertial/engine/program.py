@@ -47,6 +47,9 @@ class Program:
     squares: Kernel | None  # its share of the gradient norm
     scalars: Mapping[str, Scalar]
 
+    def __str__(self) -> str:
+        return str(self.update)
+
     @cached_property
     def keeps_state(self) -> bool:
         stored = {

@@ -1,6 +1,7 @@
 """One optimizer step: check that the plan still holds, measure the gradients, update."""
 
 import math
+from collections.abc import Callable
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -11,8 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from inertial.engine.hosts import checkpoint_is_calling, is_distributed
-from inertial.engine.norm import Reducer, clip_factor
+from inertial.engine.norm import Reducer, clip_factor, is_distributed
 from inertial.engine.options import Group
 from inertial.engine.plan import Plan, Precedent, States
 from inertial.engine.site import Layout, local, local_grads, shard_of
@@ -37,9 +37,16 @@ class Stepper:
         self.peers: Any = None  # the ranks that share out the parameters, if not all of them
 
     def step(
-        self, groups: list[Group], states: States, gradients: str | None
+        self,
+        groups: list[Group],
+        states: States,
+        gradients: str | None,
+        only_sets_up: Callable[[], bool] = bool,
     ) -> float | Tensor | None:
-        """Returns the gradient norm, if the groups ask for clipping."""
+        """Returns the gradient norm, if the groups ask for clipping.
+
+        `only_sets_up` is asked where there is no state yet. If it says so, the step only makes it.
+        """
         params = list(_flatten(map(_params_of, groups))) if self._only is None else [self._only]
         grads: Grads = list(map(_grad_of, params))
         if is_distributed() and DTensor in map(type, params):
@@ -48,7 +55,7 @@ class Stepper:
         is_new = not self._plan_holds(self._objects(groups, params, states), grads)
         if is_new:
             self._make_plan(groups, states, grads)
-            if not states and checkpoint_is_calling():
+            if not states and only_sets_up():
                 self._adopt_plan(groups, params, states)
                 return None
 

@@ -1,6 +1,6 @@
 """What a step does to one parameter."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from inertial.engine.kernel import Kernel
-from inertial.engine.options import GroupOptions
+from inertial.engine.options import Group, GroupOptions
 from inertial.engine.program import Program
 from inertial.engine.site import Layout, Site, layout_of, local
 from inertial.engine.state import State
@@ -17,11 +17,19 @@ from inertial.rules import Rule
 
 @dataclass(frozen=True)
 class Algorithm:
-    """A rule, the names of its options, and its twin: torch's class for it, if there is one."""
+    """What the engine needs to know of an optimizer.
 
-    rule: Rule
+    Attributes:
+        rule_of: Gives a group's rule. It may look only at the group's flags.
+        option_names: The keys of a group that rules read. A group may lack some.
+        twin: torch's class for the same update, if there is one.
+        ema_warmup: Whether an average that starts now warms up.
+    """
+
+    rule_of: Callable[[Group], Rule]
     option_names: tuple[str, ...]
     twin: type[torch.optim.Optimizer] | None
+    ema_warmup: bool = False
 
 
 class Choice(NamedTuple):

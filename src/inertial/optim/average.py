@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from inertial.engine.hosts import checkpoint_is_calling, drop_gathered_weights
-from inertial.engine.program import AVERAGE, AVERAGE_PRIMED
-from inertial.engine.state import MismatchError
+from inertial.engine import (
+    AVERAGE,
+    AVERAGE_PRIMED,
+    MismatchError,
+)
+from inertial.optim.hosts import checkpoint_is_calling, drop_gathered_weights
 
 
 class Average:

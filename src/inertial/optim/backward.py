@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from inertial.engine.norm import world_size
-from inertial.engine.options import Group
-from inertial.engine.site import extent, is_ordinary
-from inertial.engine.stepper import Stepper
+from inertial.engine import (
+    Group,
+    Stepper,
+    sharing_memory,
+    world_size,
+)
 from inertial.optim.wrappers import sees_gradients_first
 
 if TYPE_CHECKING:
@@ -60,7 +62,8 @@ def _run(optimizer: "FusedOptimizer", loss: Tensor) -> None:
         steppers[id(param)].step([group], optimizer.state, optimizer.gradients)
         param.grad = None
 
-    waiting = _sharing_memory([param for _, param in members.values()])
+    # An early update of these would reach another's backward unseen.
+    waiting = sharing_memory([param for _, param in members.values()])
     with ExitStack() as hooks:
         for group, param in members.values():
             if param.requires_grad and id(param) not in waiting and not is_lazy(param):
@@ -71,16 +74,3 @@ def _run(optimizer: "FusedOptimizer", loss: Tensor) -> None:
     for group, param in list(members.values()):  # gradients from earlier passes, and averages
         update(group, param)
     optimizer._average.update_buffers(optimizer, None)
-
-
-def _sharing_memory(params: list[Tensor]) -> set[int]:
-    """Ids of parameters that must wait: an early update would reach another's backward unseen."""
-    plain = [x for x in params if not is_lazy(x) and is_ordinary(x)]
-    shared: set[int] = set()
-    reach, furthest = 0, 0
-    for start, size, key in sorted((x.data_ptr(), extent(x), id(x)) for x in plain):
-        if start < reach:
-            shared |= {key, furthest}
-        if start + size > reach:
-            reach, furthest = start + size, key
-    return shared

@@ -10,13 +10,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from inertial.engine.hosts import checkpoint_is_calling
-from inertial.engine.norm import GRADIENTS
-from inertial.engine.stepper import Stepper
-from inertial.engine.task import Algorithm, Choice
-from inertial.optim import backward, checkpoint, inspection, rows, zero
+from inertial.engine import (
+    GRADIENTS,
+    Algorithm,
+    Choice,
+    ClipRecord,
+    Stepper,
+    choose_backends,
+    decoded_state,
+    group_of,
+    program_of,
+)
+from inertial.optim import backward, checkpoint, rows, zero
 from inertial.optim.average import Average
-from inertial.optim.clipping import ClipRecord
+from inertial.optim.hosts import checkpoint_is_calling
 from inertial.optim.ranges import COMMON, Range, check_group
 from inertial.optim.wrappers import is_profiling, not_compiled, wrap_step
 from inertial.rules import Rule
@@ -62,6 +69,7 @@ class FusedOptimizer(Optimizer):
 
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}
+    group_options: ClassVar[tuple[str, ...]] = ()  # what rules read in some groups, beside defaults
 
     _zero: Any = None  # the ZeroRedundancyOptimizer that holds this one
 
@@ -94,6 +102,11 @@ class FusedOptimizer(Optimizer):
         self._clipping, self._average = ClipRecord(), Average()
         self._forget_plans()
 
+    @classmethod
+    def rule_of(cls, group: dict[str, Any]) -> Rule:
+        """The rule for one group. Override it to let a flag in the group choose among rules."""
+        return cls.rule
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.defaults.update(getattr(self, "_extras", {}))  # torch's constructors do not know them
         if isinstance(param_group, dict):
@@ -118,7 +131,9 @@ class FusedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         had_state = bool(self.state)  # then this is no checkpoint's dummy step
-        norm = self._stepper.step(self.param_groups, self.state, self.gradients)
+        norm = self._stepper.step(
+            self.param_groups, self.state, self.gradients, checkpoint_is_calling
+        )
         if norm is not None:
             self._clipping.note(norm)
         if self._average.model is not None and (had_state or not checkpoint_is_calling()):
@@ -184,15 +199,18 @@ class FusedOptimizer(Optimizer):
 
     def full_state(self, param: Tensor) -> dict[str, Tensor]:
         """A copy of a parameter's state under torch's keys, in float32 or wider."""
-        return inspection.full_state(self, param)
+        return decoded_state(
+            self.rule_of(group_of(self.param_groups, param)), param, self.state.get(param, {})
+        )
 
     def backends(self) -> dict[Tensor, Choice]:
         """For each parameter, the `.backend` that a step would use now, and the `.reason`."""
-        return inspection.backends(self)
+        return choose_backends(self._algorithm, self.param_groups, self.state)
 
     def kernel(self, param: Tensor) -> str:
         """The operations that a step applies to this parameter, as text."""
-        return str(inspection.task_of(self, param).program.update)
+        group = group_of(self.param_groups, param)
+        return str(program_of(self._algorithm, group, param, self.state.get(param, {})))
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(checkpoint.complete, prepend=True):
@@ -229,7 +247,7 @@ class FusedOptimizer(Optimizer):
         # torch's step cannot stand in for a subclass that has brought its own rule.
         rules = {vars(kind)["rule"] for kind in type(self).__mro__ if "rule" in vars(kind)}
         twin = self._twin() if len(rules) == 1 else None
-        self._algorithm = Algorithm(self.rule, tuple(self.defaults), twin)
+        self._algorithm = Algorithm(self.rule_of, (*self.defaults, *self.group_options), twin)
         self._stepper = Stepper(self._algorithm)
         self._stepper.peers = self._zero and self._zero.process_group
         self._single_steppers: dict[int, Stepper] = {}

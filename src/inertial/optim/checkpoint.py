@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from inertial.engine import precision
-from inertial.engine.hosts import checkpoint_is_calling
-from inertial.engine.intake import is_averaged, naming
-from inertial.engine.options import Group, GroupOptions
-from inertial.engine.program import AVERAGE, build
-from inertial.engine.site import Site
-from inertial.engine.state import Conformer, MismatchError, State, has_started, stored_format
+from inertial.engine import (
+    AVERAGE,
+    DTensor,
+    Group,
+    MismatchError,
+    State,
+    has_started,
+    is_averaged,
+    loaded_state,
+    naming,
+    starting_state,
+    stored_format,
+)
 from inertial.optim import packing, template
-from inertial.optim.inspection import task_of
+from inertial.optim.hosts import checkpoint_is_calling
 from inertial.optim.template import BUFFER_AVERAGES
 
 if TYPE_CHECKING:
@@ -69,7 +74,7 @@ def _start_state(optimizer: "FusedOptimizer", param: Tensor, group: Group) -> St
     lacks_buffers = param.requires_grad and not has_started(live, optimizer.rule)
     if is_lazy(param) or not (lacks_buffers or (is_averaged(param, group) and AVERAGE not in live)):
         return live
-    if state := task_of(optimizer, param, group, trains=param.requires_grad).state:
+    if state := starting_state(optimizer._algorithm, group, param, live, param.requires_grad):
         live = optimizer.state[param]  # users may hold this dict
         live.clear()
         live.update(state)
@@ -126,7 +131,6 @@ def _read_states(
     found = dict(saved["state"])
     stamps = template.filled_stamps(optimizer, found.values())
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
-        options = GroupOptions(group, optimizer._algorithm.option_names)
         for param, index in zip(group["params"], theirs["params"], strict=True):
             state = packing.unpack(found.pop(index, None) or {})
             live = optimizer.state.get(param, {})
@@ -136,7 +140,7 @@ def _read_states(
             with naming(group, param):
                 state = template.as_saved(optimizer.rule, state, live, stamp, theirs)
                 buffers = state.pop(BUFFER_AVERAGES, {})
-                state = _read_state(optimizer, param, options, state)
+                state = _read_state(optimizer, param, group, state)
             yield param, state, buffers
 
 
@@ -163,9 +167,7 @@ def _read_group(optimizer: "FusedOptimizer", ours: Group, theirs: Group) -> Grou
     return group
 
 
-def _read_state(
-    optimizer: "FusedOptimizer", param: Tensor, options: GroupOptions, found: State
-) -> State:
+def _read_state(optimizer: "FusedOptimizer", param: Tensor, group: Group, found: State) -> State:
     tensors = {key: x for key, x in found.items() if isinstance(x, Tensor)}
     for key, tensor in tensors.items():
         _check_shard(param, key, tensor)
@@ -173,7 +175,7 @@ def _read_state(
     if is_lazy(param):  # the first step will check the shape
         shape = next((x.shape for x in tensors.values() if x.dim()), ())
         like = torch.empty(shape, dtype=param.dtype, device=param.device)
-    site, rule = Site.of(like), optimizer.rule
+    rule = optimizer.rule_of(group)
     started = has_started(found, rule)
     strangers = [key for key, x in tensors.items() if x.dim() and not key.startswith("residual_")]
     if strangers and not started and AVERAGE not in found:
@@ -181,12 +183,8 @@ def _read_state(
     for name, spec in rule.buffers.items():
         if found.get(name) is not None and not stored_format(found, name, spec):
             raise MismatchError(f"its {name!r} was saved in a narrow format, which is missing")
-    program = build(rule, options.signature, precision.choose(site, options.group))
     own = set(map(id, optimizer.state.get(param, {}).values()))
-    conformer = Conformer(site, loading=True, is_ours=lambda tensor: id(tensor) in own)
-    needs = program.scalars.keys() if started else set()
-    device = param.device if options.group.get("capturable") else torch.device("cpu")
-    state = conformer.conform(found, rule, program, needs, device)
+    state = loaded_state(optimizer._algorithm, group, like, found, lambda x: id(x) in own)
     for key, tensor in tensors.items():  # what users keep there themselves
         if state.get(key) is tensor and id(tensor) not in own:
             state[key] = tensor.to(param.device, copy=True)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from inertial.engine.intake import is_averaged, make_task
-from inertial.engine.options import GroupOptions
-from inertial.engine.site import local
+from inertial.engine import (
+    is_averaged,
+    local,
+    starting_state,
+)
 from inertial.optim.base import FusedOptimizer
 from inertial.optim.classes import AdamW
 
@@ -60,15 +62,15 @@ def memory_report(
     planner = optimizer([dict(x) if isinstance(x, dict) else x for x in given], **options)
     shadows, gradients, state = [], [], 0
     for group in planner.param_groups:
-        settings = GroupOptions(group | {"backend": None}, planner._algorithm.option_names)
+        settings = group | {"backend": None, "params": shadows}
         for param in group["params"]:
             cast = dtype if param.is_floating_point() else None
             shadows.append(shadow := torch.empty_like(local(param), dtype=cast, device="meta"))
             grad = shadow if param.requires_grad else None
             gradients.append(0 if grad is None else grad.nbytes)
             if grad is not None or is_averaged(param, group):
-                task = make_task(planner._algorithm, 0, shadow, grad, settings, {})
-                state += sum(x.nbytes for x in task.state.values() if isinstance(x, Tensor))
+                kept = starting_state(planner._algorithm, settings, shadow, {}, grad is not None)
+                state += sum(x.nbytes for x in kept.values() if isinstance(x, Tensor))
     return MemoryReport(
         count=sum(shadow.numel() for shadow in shadows),
         weights=sum(shadow.nbytes for shadow in shadows),

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from inertial.engine.choice import check_backend, check_differentiable
-from inertial.engine.precision import check_widths
+from inertial.engine import (
+    check_backend,
+    check_differentiable,
+    check_widths,
+)
 
 
 class Range(NamedTuple):

@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from inertial.engine.program import AVERAGE
-from inertial.engine.site import Site
-from inertial.optim.inspection import group_of, task_of
+from inertial.engine import (
+    AVERAGE,
+    group_of,
+    local,
+    memory_order,
+    starting_state,
+)
 
 if TYPE_CHECKING:
     from inertial.optim.base import FusedOptimizer
@@ -19,8 +23,8 @@ def edit(
 ) -> None:
     """All formats edit alike: each keeps a row's numbers in that row, and zero as zero bytes."""
     optimizer._average.refuse_while_swapped("edit_rows")
-    group, site = group_of(optimizer, param), Site.of(param)
-    if site.local is not param or param.dim() == 0:
+    group = group_of(optimizer.param_groups, param)
+    if local(param) is not param or param.dim() == 0:
         raise ValueError("edit_rows needs a plain tensor with at least one dimension")
     added = param[:0] if append is None else append.to(param)
     if added.dim() != param.dim() or added.shape[1:] != param.shape[1:]:
@@ -36,7 +40,7 @@ def edit(
     def edited(tensor: Tensor, new_rows: Tensor | None = None) -> Tensor:
         shape = len(fresh), *tensor.shape[1:]
         result = torch.empty_permuted(
-            shape, Site.of(tensor).order, dtype=tensor.dtype, device=tensor.device
+            shape, memory_order(tensor), dtype=tensor.dtype, device=tensor.device
         )
         result[: len(kept)] = tensor[kept]
         if new_rows is None:
@@ -46,7 +50,8 @@ def edit(
         return result
 
     weights = edited(param, added)
-    state = task_of(optimizer, param, group).state if optimizer.state.get(param) else {}
+    found = optimizer.state.get(param)
+    state = starting_state(optimizer._algorithm, group, param, found) if found else {}
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape[:1] == param.shape[:1]:
             state[key] = edited(value)

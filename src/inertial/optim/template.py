@@ -13,10 +13,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from inertial.engine.hosts import checkpoint_is_calling
-from inertial.engine.options import Group
-from inertial.engine.program import AVERAGE
-from inertial.engine.state import VERSION, VERSION_KEY, MismatchError, State
+from inertial.engine import (
+    AVERAGE,
+    VERSION,
+    VERSION_KEY,
+    Group,
+    MismatchError,
+    State,
+)
+from inertial.optim.hosts import checkpoint_is_calling
 from inertial.rules import Rule
 
 CHECKSUM_KEY = "format_checksum"

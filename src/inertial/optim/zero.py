@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from inertial.engine.hosts import caller
+from inertial.optim.hosts import caller
 
 if TYPE_CHECKING:
     from inertial.optim.base import FusedOptimizer

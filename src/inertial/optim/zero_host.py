@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from inertial.engine.hosts import checkpoint_is_calling
 from inertial.optim import checkpoint
+from inertial.optim.hosts import checkpoint_is_calling
 from inertial.optim.template import BUFFER_AVERAGES
 
 

@@ -3,21 +3,36 @@
 from numpy import maximum, minimum, sign, sqrt, where
 
 from inertial.rules.momentum import average
-from inertial.rules.rule import Buffer, Dynamics, Namespace, Rule, Scalar, Update, Value, rule
+from inertial.rules.reductions import global_sum, tensor_sum, whole
+from inertial.rules.rule import (
+    Buffer,
+    Dynamics,
+    GroupValue,
+    Namespace,
+    Rule,
+    Scalar,
+    Update,
+    Value,
+    rule,
+)
 
 __all__ = [
     "Buffer",
     "Dynamics",
+    "GroupValue",
     "Namespace",
     "Rule",
     "Scalar",
     "Update",
     "Value",
     "average",
+    "global_sum",
     "maximum",
     "minimum",
     "rule",
     "sign",
     "sqrt",
+    "tensor_sum",
     "where",
+    "whole",
 ]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 # A float, a NumPy array, or a value that the engine is tracing.
@@ -16,23 +16,27 @@ UpdateFunction: TypeAlias = Callable[[Value, Value, Namespace, Namespace], Updat
 # The engine's own state, its kernels' other inputs, and the names of narrow formats.
 _RESERVED = re.compile(
     r"weight|master_weight|grad|step|ema|ema_primed|ema_buffers|(format|residual)_.*"
-    r"|size|row_length|key|first|options|clip|coefficients"
+    r"|size|row_length|key|first|options|clip|coefficients|sums|totals|stack_\d+"
     r"|.*_(fp64|fp32|bf16|fp16|q8.*)"
 )
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """State with one number for each weight. It starts at zero.
+    """State with one number for each weight.
 
     Args:
         signed: False if it is never negative, which buys range at 8 bits.
         limit: `limit(state, options)` is a size that the exact buffer never exceeds. At 8 bits
             it is clamped to that, so that rounding noise cannot cause a wild step.
+        starts_at_weight: It starts as a copy of the weight, rather than at zero.
+        narrow: False keeps it in float32 or wider, whatever `state_bits` says.
     """
 
     signed: bool = True
     limit: Callable[[Namespace, Namespace], Value] | None = None
+    starts_at_weight: bool = False
+    narrow: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,20 @@ class Scalar:
 
     start: float = 0.0
     assumed: float | None = None
+
+
+@dataclass(frozen=True)
+class GroupValue:
+    """An option that the rule updates: one number for each group, kept in `param_groups`.
+
+    The rule reads it as `options.name` and returns its next value with the state. That value may
+    depend only on options and on `global_sum`s.
+
+    Args:
+        type: What to store it as: `float` or `int`.
+    """
+
+    type: Callable[[float], float] = float
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,7 @@ class Rule:
     update: UpdateFunction
     state: Mapping[str, Buffer | Scalar]
     dynamics: DynamicsFunction | None = None
+    group_values: Mapping[str, GroupValue] = field(default_factory=dict)
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -99,7 +118,7 @@ class Rule:
 
 
 def rule(
-    *, dynamics: DynamicsFunction | None = None, **state: Buffer | Scalar
+    *, dynamics: DynamicsFunction | None = None, **state: Buffer | Scalar | GroupValue
 ) -> Callable[[UpdateFunction], Rule]:
     """Make a `Rule` of an update function, given the state that it may keep.
 
@@ -111,4 +130,6 @@ def rule(
     for name in state:
         if _RESERVED.fullmatch(name):
             raise ValueError(f"the engine uses the name {name!r} itself: call that state another")
-    return lambda update: Rule(update, state, dynamics)
+    in_groups = {name: x for name, x in state.items() if isinstance(x, GroupValue)}
+    in_state = {name: x for name, x in state.items() if not isinstance(x, GroupValue)}
+    return lambda update: Rule(update, in_state, dynamics, in_groups)

@@ -4,10 +4,7 @@ import sys
 from traceback import walk_stack
 from types import FrameType
 
-import torch.distributed as dist
 from torch.distributed._composable_state import _module_state_mapping
-
-is_distributed = dist.is_initialized if dist.is_available() else lambda: False
 
 
 def caller(module: str, function: str) -> FrameType | None:
