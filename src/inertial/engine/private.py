@@ -23,6 +23,10 @@ NAMES = {
     "ShardSpec": "torch.distributed.tensor._dtensor_spec:DTensorSpec",
     "ShardMeta": "torch.distributed.tensor._dtensor_spec:TensorMeta",
     "shard_offsets": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+    "version": "torch:Tensor._version",
+    "profiler_enabled": "torch:_C._autograd._profiler_enabled",
+    "fsdp2_modules": "torch.distributed._composable_state:_module_state_mapping",
+    "zero_sync_params": "torch.distributed.optim:ZeroRedundancyOptimizer._sync_params",
 }
 
 

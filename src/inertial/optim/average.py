@@ -1,7 +1,7 @@
 """The moving average of the weights, as users see it. The kernels keep it up to date."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,12 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from inertial.engine import (
-    AVERAGE,
-    AVERAGE_PRIMED,
-    MismatchError,
-)
-from inertial.optim.hosts import checkpoint_is_calling, drop_gathered_weights
+from inertial.engine import AVERAGE, AVERAGE_PRIMED, MismatchError
 
 
 class Average:
@@ -31,8 +26,9 @@ class Average:
         if self._swapped:
             raise RuntimeError(f"{action} is not possible inside `with optimizer.ema_weights():`")
 
-    def check_ready_for(self, action: str) -> None:
-        if self._swapped and checkpoint_is_calling():  # its step only makes state
+    def check_ready_for(self, action: str, only_sets_up: Callable[[], bool] = bool) -> None:
+        """Raise unless the weights may be stepped now. A step that `only_sets_up` moves none."""
+        if self._swapped and only_sets_up():
             return
         if self._swapped or self.buffers:
             self.refuse_while_swapped(action)
@@ -50,24 +46,22 @@ class Average:
             )
 
     @contextmanager
-    def swapped_in(self, optimizer: Optimizer) -> Iterator[None]:
+    def swapped_in(self, optimizer: Optimizer, announce: Callable[[], None]) -> Iterator[None]:
+        """`announce` tells whatever keeps copies of the weights that they have changed."""
         self.refuse_while_swapped("ema_weights")
         pairs = self._pairs(optimizer)
         originals = [(live, live.detach().clone()) for live, _ in pairs]
         self._swapped = True
         try:
-            _set_weights(optimizer, pairs)
+            _copy(pairs)
+            announce()
             yield
         finally:
             self._swapped = False
-            _set_weights(optimizer, originals)
+            _copy(originals)
+            announce()
 
     def export(self, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
-        if getattr(optimizer, "_zero", None):
-            raise RuntimeError(
-                "under ZeroRedundancyOptimizer a rank has only its own averages. On every rank, "
-                "copy model.state_dict() inside `with zero.optim.ema_weights():`"
-            )
         averages = {id(live): average for live, average in self._pairs(optimizer)}
         exported = model.state_dict(keep_vars=True)
         if averages and averages.keys().isdisjoint(map(id, exported.values())):
@@ -102,9 +96,6 @@ class Average:
             known = {name: x for name, x in known.items() if x[AVERAGE].shape == shapes.get(name)}
         self.buffers = _fitted(known, owners)
         self.model, self._owners = model, owners
-
-    def load(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
-        self.buffers = self.fitted(saved)
 
     def fitted(self, saved: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """A checked copy of a checkpoint's buffer averages."""
@@ -178,14 +169,6 @@ def _fitted(
             _copy([(average, saved[name][AVERAGE]), (primed, saved[name][AVERAGE_PRIMED])])
         fitted[name] = {AVERAGE: average, AVERAGE_PRIMED: primed}
     return fitted
-
-
-def _set_weights(optimizer: Optimizer, pairs: list[tuple[Tensor, Tensor]]) -> None:
-    _copy(pairs)
-    torch.clear_autocast_cache()
-    drop_gathered_weights()
-    if zero := getattr(optimizer, "_zero", None):
-        zero._sync_params()
 
 
 @torch.no_grad()

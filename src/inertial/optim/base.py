@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 import torch
@@ -15,20 +16,28 @@ from inertial.engine import (
     Algorithm,
     Choice,
     ClipRecord,
+    Group,
     Stepper,
     choose_backends,
     decoded_state,
     group_of,
     program_of,
 )
-from inertial.optim import backward, checkpoint, rows, zero
+from inertial.optim import backward, checkpoint, hosts, rows
 from inertial.optim.average import Average
-from inertial.optim.hosts import checkpoint_is_calling
 from inertial.optim.ranges import COMMON, Range, check_group
-from inertial.optim.wrappers import is_profiling, not_compiled, wrap_step
+from inertial.optim.wrappers import (
+    StepHooks,
+    hook_table,
+    may_be_profiling,
+    not_compiled,
+    sees_gradients_first,
+    wrap_step,
+)
 from inertial.rules import Rule
 
-TWINS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.NAdam, torch.optim.SGD)
+# torch's ways to choose an implementation. Every class takes them, and they change nothing.
+HINTS = ("foreach", "fused")
 
 
 class Extras(TypedDict, total=False):
@@ -45,9 +54,10 @@ class Extras(TypedDict, total=False):
 def _group_option(name: str) -> property:
     def set_everywhere(self: "FusedOptimizer", value: Any) -> None:
         check_group({**self.param_groups[0], name: value}, {})
-        for holder in filter(None, (self, self._zero)):  # ZeRO copies its groups over ours
-            for group in (holder.defaults, *holder.param_groups):
-                group[name] = value
+        for group in (self.defaults, *self.param_groups):
+            group[name] = value
+        if self._zero:
+            self._zero.set_option(name, value)
 
     doc = f"The first group's `{name}`. Setting it sets every group's."
     return property(lambda self: self.param_groups[0][name], set_everywhere, doc=doc)
@@ -65,19 +75,28 @@ class FusedOptimizer(Optimizer):
         weight_bits: For 16-bit weights, how many bits to keep in all: 32 (the default), 24 or 16.
         backend: "numba", "triton" or "torch". By default each parameter gets the best for it.
         gradients: For clipping plain tensors on several ranks: "replicated" or "partitioned".
+
+    Attributes:
+        rule: The update. See also `rule_of`.
+        ranges: The values that each option may take.
+        group_options: What rules read in some groups only, beside the keys of `defaults`.
+        has_twin: Whether the `torch.optim` class that this one subclasses, if any, makes the same
+            update. Its constructor then checks the arguments, and its step serves the tensors that
+            our kernels cannot. If False, neither is ever called.
     """
 
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}
-    group_options: ClassVar[tuple[str, ...]] = ()  # what rules read in some groups, beside defaults
+    group_options: ClassVar[tuple[str, ...]] = ()
+    has_twin: ClassVar[bool] = True
 
-    _zero: Any = None  # the ZeroRedundancyOptimizer that holds this one
+    _zero: hosts.Zero | None = None  # the ZeroRedundancyOptimizer that holds this one
 
     max_grad_norm = _group_option("max_grad_norm")
     ema_decay = _group_option("ema_decay")
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **extras: Unpack[Extras]) -> None:
-        if unknown := sorted(extras.keys() - Extras.__optional_keys__):
+        if unknown := sorted(extras.keys() - Extras.__optional_keys__ - {*HINTS}):
             raise TypeError(
                 f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}"
             )
@@ -90,17 +109,19 @@ class FusedOptimizer(Optimizer):
         self._extras = {
             name: extras.get(name) for name in Extras.__annotations__ if name != "gradients"
         }
-        self._check(defaults | self._extras, defaults)
+        self._options = (*defaults, *self._extras)
+        self._check(defaults | self._extras)
         if twin := self._twin():
             twin.__init__(self, params, **defaults)
         else:
             Optimizer.__init__(self, params, dict(defaults))
         del self._extras
+        self._options = tuple(self.defaults)  # without the keys that wrappers add later
         # With it, Lightning refuses to clip and accelerate misses skipped steps.
         vars(self).pop("_step_supports_amp_scaling", None)
-        self._zero = zero.attach(self)
+        self._zero = hosts.enclosing_zero(self.gradients)
         self._clipping, self._average = ClipRecord(), Average()
-        self._forget_plans()
+        self._start_afresh()
 
     @classmethod
     def rule_of(cls, group: dict[str, Any]) -> Rule:
@@ -119,30 +140,30 @@ class FusedOptimizer(Optimizer):
                     )
             if "gradients" in param_group and param_group["gradients"] != self.gradients:
                 raise ValueError("gradients= belongs to the optimizer, not to a group")
-            self._check(self.defaults | param_group, self.defaults)
+            self._check(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @wrap_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` does, if given."""
-        self._average.check_ready_for("step")
+        self._average.check_ready_for("step", hosts.checkpoint_is_calling)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         had_state = bool(self.state)  # then this is no checkpoint's dummy step
         norm = self._stepper.step(
-            self.param_groups, self.state, self.gradients, checkpoint_is_calling
+            self.param_groups, self.state, self.gradients, hosts.checkpoint_is_calling
         )
         if norm is not None:
             self._clipping.note(norm)
-        if self._average.model is not None and (had_state or not checkpoint_is_calling()):
+        if self._average.model is not None and (had_state or not hosts.checkpoint_is_calling()):
             self._average.update_buffers(self, norm)
         return loss
 
     @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or is_profiling():
+        if not set_to_none or may_be_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:  # without the profiler's label, which takes longer
             for param in group["params"]:
@@ -151,7 +172,15 @@ class FusedOptimizer(Optimizer):
     @not_compiled
     def backward_step(self, loss: Tensor) -> None:
         """`loss.backward()`, `step()` and `zero_grad()`, holding one gradient at a time."""
-        backward.backward_step(self, loss)
+        self._average.check_ready_for("backward_step")
+        backward.check_possible(self.param_groups, sees_gradients_first(self, self._step_hooks))
+
+        def run(self: FusedOptimizer) -> None:
+            self._backward_stepper.step(self.param_groups, self.state, loss)
+            self._average.update_buffers(self, None)
+
+        Optimizer.profile_hook_step(run)(self)
+        self._opt_called = True  # as schedulers note of `step`
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -165,7 +194,7 @@ class FusedOptimizer(Optimizer):
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """Within `with optimizer.ema_weights():`, the model holds its averaged weights."""
-        return self._average.swapped_in(self)
+        return self._average.swapped_in(self, self._announce_weights)
 
     def ema_track_buffers(self, model: nn.Module) -> None:
         """Average the model's floating-point buffers too, such as batch norm's statistics."""
@@ -177,6 +206,11 @@ class FusedOptimizer(Optimizer):
 
     def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the averages in it, at their own precision."""
+        if self._zero:
+            raise RuntimeError(
+                "under ZeroRedundancyOptimizer a rank has only its own averages. On every rank, "
+                "copy model.state_dict() inside `with zero.optim.ema_weights():`"
+            )
         return self._average.export(self, model)
 
     def edit_rows(
@@ -194,8 +228,10 @@ class FusedOptimizer(Optimizer):
             append: Weights to add as new rows, which start with no momentum.
             reset: The rows, numbered as before this call, whose momentum is cleared.
         """
-        rows.edit(self, param, keep, append, reset)
-        self._forget_plans()  # they hold the old state
+        self._average.refuse_while_swapped("edit_rows")
+        group, live = group_of(self.param_groups, param), self.state.get(param, {})
+        rows.edit(self._algorithm, group, param, live, keep, append, reset)
+        self._start_afresh()
 
     def full_state(self, param: Tensor) -> dict[str, Tensor]:
         """A copy of a parameter's state under torch's keys, in float32 or wider."""
@@ -213,7 +249,10 @@ class FusedOptimizer(Optimizer):
         return str(program_of(self._algorithm, group, param, self.state.get(param, {})))
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(checkpoint.complete, prepend=True):
+        def complete(_: Optimizer, packed: dict[str, Any]) -> None:
+            checkpoint.complete(self._contents(), packed)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     @not_compiled
@@ -221,18 +260,25 @@ class FusedOptimizer(Optimizer):
         """Load a checkpoint of ours, in any format, or of torch's. A wrong one changes nothing."""
         self._average.refuse_while_swapped("load_state_dict")
         state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, state_dict) or state_dict
-        groups, state, buffers = checkpoint.read(self, state_dict)
-        self._average.load(buffers)
-        self.__setstate__({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        for hook in hook_table(self.register_load_state_dict_pre_hook).values():
+            state_dict = hook(self, state_dict) or state_dict
+        loaded = checkpoint.read(self._contents(), state_dict)
+        self._average.buffers = self._average.fitted(loaded.buffer_averages)
+        self.__setstate__({"state": loaded.state, "param_groups": loaded.groups})
+        for hook in hook_table(self.register_load_state_dict_post_hook).values():
+            hook(self)
+
+    def _load_share(self, all_groups: list[Group], state_dict: dict[str, Any]) -> None:
+        """For ZeroRedundancyOptimizer: load this rank's part of a checkpoint of `all_groups`."""
+        share, averages = checkpoint.read_share(self._contents(), all_groups, state_dict)
+        averages = self._average.fitted(averages)
+        self.load_state_dict(share)
+        self._average.buffers = averages
 
     def __getstate__(self) -> dict[str, Any]:
         self._average.refuse_while_swapped("copying the optimizer")
-        kept = {name: getattr(self, name) for name in ("gradients", "_clipping", "_average")}
-        return super().__getstate__() | kept
+        kept = ("gradients", "_options", "_clipping", "_average")
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch's classes would recast the counts, and expect one in every state.
@@ -241,23 +287,58 @@ class FusedOptimizer(Optimizer):
         if "differentiable" not in names:  # torch adds it, but to no group
             del self.defaults["differentiable"]
         self.state = state["state"]
-        self._forget_plans()
+        self._start_afresh()
 
-    def _forget_plans(self) -> None:
-        # torch's step cannot stand in for a subclass that has brought its own rule.
-        rules = {vars(kind)["rule"] for kind in type(self).__mro__ if "rule" in vars(kind)}
-        twin = self._twin() if len(rules) == 1 else None
-        self._algorithm = Algorithm(self.rule_of, (*self.defaults, *self.group_options), twin)
+    def _start_afresh(self) -> None:
+        """Make anew all that is worked out from the groups and the state, and so never copied."""
+        names = (*self._options, *self.group_options)
+        self._algorithm = Algorithm(self.rule_of, names, self._stand_in())
         self._stepper = Stepper(self._algorithm)
         self._stepper.peers = self._zero and self._zero.process_group
-        self._single_steppers: dict[int, Stepper] = {}
+        self._backward_stepper = backward.BackwardStepper(self._algorithm)
+        self._step_hooks = StepHooks.of(self)
+        self._stamps: dict[int, checkpoint.Stamp] = vars(self).get("_stamps", {})
 
-    def _twin(self) -> type[Optimizer] | None:
-        return next((twin for twin in TWINS if isinstance(self, twin)), None)
+    def _contents(self) -> checkpoint.Contents:
+        return checkpoint.Contents(
+            name=type(self).__name__,
+            algorithm=self._algorithm,
+            options=self._options,
+            check_group=partial(self._check, unchecked="lr"),  # schedules take it anywhere
+            groups=self.param_groups,
+            state=self.state,
+            buffer_averages=self._average.buffers,
+            stamps=self._stamps,
+            is_template=hosts.checkpoint_is_calling(),
+        )
 
-    def _check(self, group: dict[str, Any], names: Mapping[str, Any], unchecked: str = "") -> None:
-        ranges = {**COMMON, **self.ranges}
-        check_group(group, {x: ranges[x] for x in ranges if x in names and x != unchecked})
-        for flag in ("maximize", "differentiable"):
-            if group.get(flag) and (flag not in names or (flag != "maximize" and not self._twin())):
+    def _announce_weights(self) -> None:
+        """Tell all that keeps copies of the weights that they have changed outside a step."""
+        torch.clear_autocast_cache()
+        hosts.drop_gathered_weights()
+        if self._zero:
+            self._zero.send_weights()
+
+    @classmethod
+    def _twin(cls) -> type[Optimizer] | None:
+        """The `torch.optim` class that this one subclasses, unless `has_twin` is False."""
+        torchs = (x for x in cls.__mro__ if x.__module__.startswith("torch.optim."))
+        twin = next(torchs)
+        return twin if cls.has_twin and twin is not Optimizer else None
+
+    @classmethod
+    def _stand_in(cls) -> type[Optimizer] | None:
+        """The twin, unless a subclass has brought a rule that the twin's step does not follow."""
+        rules = {
+            vars(x)[name] for x in cls.__mro__ for name in vars(x).keys() & {"rule", "rule_of"}
+        }
+        return cls._twin() if len(rules) == 2 else None  # one `rule`, and our own `rule_of`
+
+    def _check(self, group: Group, unchecked: str = "") -> None:
+        names = {*self._options, *self.group_options} & group.keys() - {unchecked}
+        check_group(
+            group, {name: x for name, x in {**COMMON, **self.ranges}.items() if name in names}
+        )
+        for flag, possible in (("maximize", True), ("differentiable", self._stand_in())):
+            if group.get(flag) and not (flag in names and possible):
                 raise ValueError(f"{type(self).__name__} does not support {flag}=True")

@@ -60,7 +60,8 @@ def memory_report(
     """
     given = model.parameters() if isinstance(model, nn.Module) else model
     planner = optimizer([dict(x) if isinstance(x, dict) else x for x in given], **options)
-    shadows, gradients, state = [], [], 0
+    shadows: list[Tensor] = []
+    gradients, state = [], 0
     for group in planner.param_groups:
         settings = group | {"backend": None, "params": shadows}
         for param in group["params"]:

@@ -1,29 +1,35 @@
 """Pruning and growing a parameter together with its state."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from inertial.engine import (
     AVERAGE,
-    group_of,
+    Algorithm,
+    Group,
+    State,
     local,
     memory_order,
     starting_state,
 )
 
-if TYPE_CHECKING:
-    from inertial.optim.base import FusedOptimizer
-
 
 @torch.no_grad()
 def edit(
-    optimizer: "FusedOptimizer", param: Tensor, keep: Any, append: Tensor | None, reset: Any
+    algorithm: Algorithm,
+    group: Group,
+    param: Tensor,
+    live: State,
+    keep: Any,
+    append: Tensor | None,
+    reset: Any,
 ) -> None:
-    """All formats edit alike: each keeps a row's numbers in that row, and zero as zero bytes."""
-    optimizer._average.refuse_while_swapped("edit_rows")
-    group = group_of(optimizer.param_groups, param)
+    """Change `param` and its `live` state in place, as `FusedOptimizer.edit_rows` describes.
+
+    All formats edit alike: each keeps a row's numbers in that row, and zero as zero bytes.
+    """
     if local(param) is not param or param.dim() == 0:
         raise ValueError("edit_rows needs a plain tensor with at least one dimension")
     added = param[:0] if append is None else append.to(param)
@@ -50,16 +56,14 @@ def edit(
         return result
 
     weights = edited(param, added)
-    found = optimizer.state.get(param)
-    state = starting_state(optimizer._algorithm, group, param, found) if found else {}
+    state = starting_state(algorithm, group, param, live) if live else {}
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape[:1] == param.shape[:1]:
             state[key] = edited(value)
     if AVERAGE in state:
         state[AVERAGE][fresh] = weights[fresh].to(state[AVERAGE])
 
-    if state:
-        optimizer.state[param].update(state)
+    live.update(state)
     if keep is None and append is None:
         return
     param.grad = None

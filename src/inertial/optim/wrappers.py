@@ -1,16 +1,50 @@
 """torch's wrappers around a step, without their cost where they have nothing to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from inertial.engine import private
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+HookTable = Mapping[int, Callable[..., Any]]
 
-is_profiling = torch._C._autograd._profiler_enabled
+
+def hook_table(register: Callable[[Any], RemovableHandle]) -> HookTable:
+    """The live table to which one of torch's `register_..._hook` functions adds."""
+    with register(None) as handle:
+        return cast(HookTable, handle.hooks_dict_ref())
+
+
+class StepHooks(NamedTuple):
+    """The tables of hooks that torch runs around one optimizer's step."""
+
+    everyones_before: HookTable
+    before: HookTable
+    after: HookTable
+    everyones_after: HookTable
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> Self:
+        return cls(
+            hook_table(register_optimizer_step_pre_hook),
+            hook_table(optimizer.register_step_pre_hook),
+            hook_table(optimizer.register_step_post_hook),
+            hook_table(register_optimizer_step_post_hook),
+        )
+
+
+def may_be_profiling() -> bool:
+    is_enabled = private.find("profiler_enabled")
+    return is_enabled is None or is_enabled()
 
 
 def not_compiled(method: Method) -> Method:
@@ -19,19 +53,16 @@ def not_compiled(method: Method) -> Method:
 
 
 def wrap_step(step: Method) -> Method:
-    """torch's wrapper for hooks and the profiler takes as long as a small model's update."""
+    """Go through torch's wrapper only while a hook or the profiler needs it.
+
+    That wrapper takes as long as a small model's update.
+    """
     with_hooks = Optimizer.profile_hook_step(step)
 
     @not_compiled
     @wraps(step)
-    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or is_profiling()
-        )
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watched = any(self._step_hooks) or may_be_profiling()
         # A subclass's own `step` has been through torch's wrapper already.
         run = with_hooks if watched and type(self).step is wrapper else step
         return run(self, *args, **kwargs)
@@ -40,8 +71,8 @@ def wrap_step(step: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def sees_gradients_first(optimizer: Optimizer) -> bool:
+def sees_gradients_first(optimizer: Optimizer, hooks: StepHooks) -> bool:
     """Whether a user's code runs between the backward pass and our step."""
     overriders = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
     is_ours = overriders[0].__module__.startswith("inertial.")
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks or not is_ours)
+    return bool(hooks.before or hooks.everyones_before or not is_ours)

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from inertial.engine import (
-    State,
-    on_shard,
-)
+from inertial.engine import State, on_shard
 from inertial.rules import Rule
 
 _originals = WeakIdKeyDictionary()  # of our views, so that a receiver knows its own tensors again

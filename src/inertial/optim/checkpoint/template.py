@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from inertial.engine import (
     AVERAGE,
@@ -20,40 +19,38 @@ from inertial.engine import (
     Group,
     MismatchError,
     State,
+    private,
 )
-from inertial.optim.hosts import checkpoint_is_calling
+from inertial.optim.checkpoint.contents import BUFFER_AVERAGES, Contents, Stamp
 from inertial.rules import Rule
 
 CHECKSUM_KEY = "format_checksum"
-# They ride in one parameter's state, since distributed checkpoints keep nothing else.
-BUFFER_AVERAGES = "ema_buffers"
-
-# What a parameter's entry in a state dict has beyond its live state.
-Stamp = State
 
 
 def stamp(rule: Rule, state: State) -> Stamp:
+    """The entries that saving adds to a parameter's state."""
     with torch.inference_mode(False):
         numbers = {VERSION_KEY: VERSION, CHECKSUM_KEY: _checksum(rule, state)}
         entries = {key: torch.tensor(number, device="cpu") for key, number in numbers.items()}
     return entries | {key: state[key] for key in state.keys() & {BUFFER_AVERAGES}}
 
 
-def filled_stamps(optimizer: Optimizer, states: Iterable[Any]) -> dict[int, Stamp]:
+def filled_stamps(ours: Contents, states: Iterable[Any]) -> dict[int, Stamp]:
     """The stamps that a loader has written into, if these states come from that same load."""
-    latest = getattr(optimizer, "_latest_stamps", {})
-    stamps = {key: x for key, x in latest.items() if x[CHECKSUM_KEY]._version}
-    if not stamps:
+    own = {id(x) for state in ours.state.values() for x in _tensors(state).values()}
+    if not (own and any(id(x) in own for state in states for x in _tensors(state).values())):
         return {}
-    own = {id(x) for state in optimizer.state.values() for x in _tensors(state).values()}
-    shared = any(id(x) in own for state in states for x in _tensors(state).values())
-    return stamps if shared else {}
+    version = private.need("version", "loading into the optimizer's own state dict").__get__
+    return {key: x for key, x in ours.stamps.items() if version(x[CHECKSUM_KEY])}
 
 
 def is_leftover(param: Tensor, found: State, live: State) -> bool:
-    """`set_state_dict` fills a frozen parameter's place in a full state dict from the receiver."""
+    """Whether `found` is only the receiver's own state, which was never in the checkpoint.
+
+    `set_state_dict` puts that in a frozen parameter's place when it loads a full state dict.
+    """
     is_live = any(x is live.get(key) for key, x in _tensors(found).items())
-    return is_live and not param.requires_grad and checkpoint_is_calling()
+    return is_live and not param.requires_grad
 
 
 def as_saved(rule: Rule, found: State, live: State, filled: Stamp | None, group: Group) -> State:
@@ -76,7 +73,10 @@ def as_saved(rule: Rule, found: State, live: State, filled: Stamp | None, group:
 
 
 def check_stateless(ours: list[Group], theirs: list[Group]) -> None:
-    """Plain SGD's template has no state to stamp. Only distributed loads name parameters."""
+    """Refuse a distributed load that has dropped all the state, since the receiver keeps none.
+
+    Plain SGD has nothing to stamp. Such a load is known by its naming the parameters.
+    """
     for our, their in zip(ours, theirs, strict=True):
         by_name = any(isinstance(param, str) for param in their["params"])
         if by_name and any(their.get(x) and not our.get(x) for x in ("momentum", "ema_decay")):
