@@ -37,7 +37,7 @@ from tests.optim.cases import (
 from tests.optim.targets import TARGETS, Target
 
 pytestmark = pytest.mark.filterwarnings("ignore:inertial is not using")
-FUSED = [case for case in TORCH_CASES if case.name != "NAdam"]
+FUSED = [case for case in TORCH_CASES if case.name in ("SGD", "Adam", "AdamW")]
 ALIKE = [(3, 150), (5,), (3, 150), (), (5,), (3, 150), (), (0,)]
 BF16 = Mode(torch.bfloat16)
 
@@ -102,7 +102,7 @@ def test_torch_takes_over_with_one_warning(fault, by_default, monkeypatch):
 def test_float32_gets_torchs_own_step_and_no_warning(case):
     with warnings.catch_warnings(action="error"):
         ours = train(case.ours(pretenders()), 4)
-    assert choices(ours) == {("torch", "default" if case.name == "NAdam" else "fused")}
+    assert choices(ours) == {("torch", "fused" if case in FUSED else "default")}
     assert_close(snapshot(ours), snapshot(train(case.ours(make_params()), 4)))
 
 

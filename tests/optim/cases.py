@@ -29,6 +29,8 @@ class Case(NamedTuple):
 NESTEROV = Case("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True})
 DAMPED = Case("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.4, "weight_decay": 0.1})
 ADAMW = Case("AdamW", {"lr": 0.01})
+NADAM = Case("NAdam", {"lr": 0.01, "weight_decay": 0.1})
+ADEMAMIX = Case("AdEMAMix", {"lr": 0.01, "betas": (0.8, 0.9, 0.99), "alpha_warmup": 3})
 LION = Case("Lion", {"lr": 0.01, "weight_decay": 0.1})
 TORCH_CASES = [
     Case("SGD", {"lr": 0.05}),
@@ -36,9 +38,16 @@ TORCH_CASES = [
     DAMPED,
     Case("Adam", {"lr": 0.01, "amsgrad": True, "weight_decay": 0.1, "maximize": True}),
     ADAMW,
-    Case("NAdam", {"lr": 0.01, "weight_decay": 0.1}),
+    NADAM,
+    Case("RMSprop", {"lr": 0.01, "alpha": 0.9, "momentum": 0.5, "centered": True}),
+    Case("RAdam", {"lr": 0.01, "betas": (0.9, 0.99), "weight_decay": 0.1}),
 ]
-CASES = [*TORCH_CASES, LION, Case("QHM", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1})]
+CASES = [
+    *TORCH_CASES,
+    LION,
+    Case("QHM", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+    ADEMAMIX,
+]
 
 
 class Mode(NamedTuple):

@@ -48,7 +48,39 @@ def qhm(w, g, s, t, lr, momentum, nu, weight_decay, **_):
     return w - lr * ((1 - nu) * g + nu * s["m"])
 
 
+def rmsprop(w, g, s, t, lr, alpha, eps, weight_decay, momentum, centered, **_):
+    g += weight_decay * w
+    s["v"] = alpha * s["v"] + (1 - alpha) * g**2
+    s["mean"] = alpha * s["mean"] + (1 - alpha) * g if centered else 0
+    s["m"] = momentum * s["m"] + g / (math.sqrt(s["v"] - s["mean"] ** 2) + eps)
+    return w - lr * s["m"]
+
+
+def radam(w, g, s, t, **o):
+    w, g = moments(w, g, s, **o)
+    beta1, beta2 = o["betas"]
+    step, top = o["lr"] * s["m"] / (1 - beta1**t), 2 / (1 - beta2) - 1
+    if (rho := top - 2 * t * beta2**t / (1 - beta2**t)) <= 5:
+        return w - step
+    r = math.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho))
+    return w - step * r * math.sqrt(1 - beta2**t) / (math.sqrt(s["v"]) + o["eps"])
+
+
+def ademamix(w, g, s, t, alpha, alpha_warmup, beta3_warmup, **o):
+    w, g = moments(w, g, s, **o)
+    beta1, beta2, beta3 = o["betas"]
+    if alpha_warmup and t < alpha_warmup:
+        alpha *= t / alpha_warmup
+    if beta3_warmup and t < beta3_warmup:
+        first, last = (math.log(0.5, beta) if beta else 0 for beta in (beta1, beta3))  # half-lives
+        beta3 = 0.5 ** (1 / (first + (last - first) * t / beta3_warmup))
+    s["n"] = beta3 * s["n"] + (1 - beta3) * g
+    mix = s["m"] / (1 - beta1**t) + alpha * s["n"]
+    return w - o["lr"] * mix / (math.sqrt(s["v"] / (1 - beta2**t)) + o["eps"])
+
+
 UPDATES = {"SGD": sgd, "Adam": adam, "AdamW": adam, "NAdam": nadam, "Lion": lion, "QHM": qhm}
+UPDATES |= {"RMSprop": rmsprop, "RAdam": radam, "AdEMAMix": ademamix}
 
 
 class PlainLoop:

@@ -9,6 +9,7 @@ from inertial.engine import simd
 from tests.optim.cases import (
     ADAMW,
     DAMPED,
+    NADAM,
     NESTEROV,
     TORCH_CASES,
     assert_close,
@@ -187,7 +188,7 @@ def test_momentum_switched_on_off_and_on(late, extras, target):
     assert_close(run(ours), run(case.torchs(make_params())))
 
 
-@each("case", [NESTEROV, ADAMW, TORCH_CASES[-1]])
+@each("case", [NESTEROV, ADAMW, NADAM])
 def test_one_cycle_moves_rate_and_momentum_without_compiling(case, target):
     ours, theirs = case.ours(make_params(target), target), case.torchs(make_params())
     for optimizer in (theirs, ours):

@@ -15,6 +15,7 @@ from tests.optim.cases import (
     EIGHT_BIT,
     FP32,
     MODES,
+    NADAM,
     NESTEROV,
     SHAPES,
     TORCH_CASES,
@@ -195,7 +196,7 @@ def test_state_dict_hooks():
     assert events == [ours]
 
 
-@each("case", [DAMPED, ADAMW, TORCH_CASES[-1]])
+@each("case", [DAMPED, ADAMW, NADAM])
 def test_distributed_checkpoints_dummy_step_does_not_change_the_run(case, target):
     def make():
         return case.ours(make_params(target), target, ema_decay=0.9, max_grad_norm=1.0)

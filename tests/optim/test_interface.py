@@ -26,7 +26,7 @@ from tests.optim.cases import (
     train,
 )
 
-TWINNED = ["SGD", "Adam", "AdamW", "NAdam"]
+TWINNED = ["SGD", "Adam", "AdamW", "NAdam", "RMSprop", "RAdam"]
 
 
 @each("name", TWINNED)
@@ -43,9 +43,9 @@ def test_every_other_name_is_torchs():
     from inertial.optim.lr_scheduler import StepLR
     from inertial.optim.swa_utils import AveragedModel
 
-    from inertial.optim import RMSprop
+    from inertial.optim import Adagrad
 
-    assert (RMSprop, StepLR) == (torch.optim.RMSprop, torch.optim.lr_scheduler.StepLR)
+    assert (Adagrad, StepLR) == (torch.optim.Adagrad, torch.optim.lr_scheduler.StepLR)
     assert AveragedModel is torch.optim.swa_utils.AveragedModel
     for name in set(torch.optim.__all__) - set(TWINNED):
         assert getattr(optim, name) is getattr(torch.optim, name)
@@ -73,6 +73,11 @@ BAD_OPTIONS = [
     ("AdamW", {"eps": -1e-8}, "epsilon value: -1e-08"),
     ("NAdam", {"momentum_decay": -1}, "momentum_decay value: -1"),
     ("Lion", {"weight_decay": -0.1}, "weight_decay value: -0.1"),
+    ("RMSprop", {"alpha": 1.5}, r"alpha value: 1.5; it must be in \[0, 1\]"),
+    ("AdEMAMix", {"betas": (0.9, 0.99)}, "needs three numbers"),
+    ("AdEMAMix", {"betas": (0.9, 0.99, 1)}, r"betas\[2\] value: 1"),
+    ("AdEMAMix", {"alpha_warmup": -1}, "alpha_warmup value: -1"),
+    ("AdEMAMix", {"cautious": True}, "does not support cautious=True"),
     ("QHM", {"nu": 1.5}, "nu value: 1.5"),
     ("QHM", {"momentum": 1}, r"momentum value: 1; it must be in \[0, 1\)"),
     ("AdamW", {"max_grad_norm": 0}, "Use None"),

@@ -52,6 +52,22 @@ OPTIONS = {
     ),
     "Lion": st.fixed_dictionaries({**COMMON, "betas": st.just((0.87, 0.99))}),
     "QHM": st.fixed_dictionaries({**COMMON, "momentum": st.floats(0, 0.99), "nu": st.floats(0, 1)}),
+    "RMSprop": st.fixed_dictionaries(
+        {
+            **COMMON,
+            "alpha": st.sampled_from([0.5, 0.9]),
+            "momentum": st.sampled_from([0, 0.9]),
+            "centered": st.booleans(),
+        }
+    ),
+    "RAdam": st.fixed_dictionaries({**ADAMS, "decoupled_weight_decay": st.booleans()}),
+    "AdEMAMix": st.fixed_dictionaries(
+        {
+            **COMMON,
+            "betas": BETAS.map(lambda pair: (*pair, 0.99)),
+            "alpha_warmup": st.sampled_from([None, 3]),
+        }
+    ),
 }
 SHAPE_LISTS = st.lists(st.lists(st.integers(0, 5), max_size=3).map(tuple), min_size=1, max_size=3)
 
@@ -281,7 +297,7 @@ def test_adam_refuses_sparse_gradients_before_any_update():
     assert_identical(params, make_params())
 
 
-@each("name", ["SGD", "Adam", "AdamW", "NAdam"])
+@each("name", ["SGD", "Adam", "AdamW", "NAdam", "RMSprop", "RAdam"])
 def test_differentiable_steps(name):
     def meta_gradient(package):
         start = noise((4,), 0, torch.float64).requires_grad_()

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from inertial import optim
-from tests.optim.cases import make_params, snapshot, through_disk, train
+from tests.optim.cases import TORCH_CASES, make_params, snapshot, through_disk, train
 
 pytest.importorskip("expecttest")
 table = import_module("torch.testing._internal.common_optimizers")
-INFOS = [x for x in table.optim_db if x.optim_cls.__name__ in ("SGD", "Adam", "AdamW", "NAdam")]
+INFOS = [x for x in table.optim_db if x.optim_cls.__name__ in {case.name for case in TORCH_CASES}]
 
 
 def option_cases():

@@ -9,6 +9,7 @@ import inertial.engine  # noqa: F401  (says what to install if torch is missing)
 import torch
 
 from inertial.optim import recipes
+from inertial.optim.adaptive import AdEMAMix, RAdam, RMSprop
 from inertial.optim.base import Extras, FusedOptimizer
 from inertial.optim.classes import QHM, SGD, Adam, AdamW, Lion, NAdam
 from inertial.optim.memory import memory_report
@@ -17,12 +18,15 @@ from inertial.optim.ranges import Range
 __all__ = [
     "QHM",
     "SGD",
+    "AdEMAMix",
     "Adam",
     "AdamW",
     "Extras",
     "FusedOptimizer",
     "Lion",
     "NAdam",
+    "RAdam",
+    "RMSprop",
     "Range",
     "memory_report",
     "recipes",

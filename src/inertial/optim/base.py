@@ -17,6 +17,7 @@ from inertial.engine import (
     Choice,
     ClipRecord,
     Group,
+    State,
     Stepper,
     choose_backends,
     decoded_state,
@@ -79,6 +80,7 @@ class FusedOptimizer(Optimizer):
     Attributes:
         rule: The update. See also `rule_of`.
         ranges: The values that each option may take.
+        fixed: Options of the same method in other packages that are taken at one value only.
         group_options: What rules read in some groups only, beside the keys of `defaults`.
         has_twin: Whether the `torch.optim` class that this one subclasses, if any, makes the same
             update. Its constructor then checks the arguments, and its step serves the tensors that
@@ -87,6 +89,7 @@ class FusedOptimizer(Optimizer):
 
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}
+    fixed: ClassVar[Mapping[str, Any]] = {}
     group_options: ClassVar[tuple[str, ...]] = ()
     has_twin: ClassVar[bool] = True
 
@@ -96,7 +99,7 @@ class FusedOptimizer(Optimizer):
     ema_decay = _group_option("ema_decay")
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **extras: Unpack[Extras]) -> None:
-        if unknown := sorted(extras.keys() - Extras.__optional_keys__ - {*HINTS}):
+        if unknown := sorted(extras.keys() - Extras.__optional_keys__ - {*HINTS, *self.fixed}):
             raise TypeError(
                 f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}"
             )
@@ -110,7 +113,7 @@ class FusedOptimizer(Optimizer):
             name: extras.get(name) for name in Extras.__annotations__ if name != "gradients"
         }
         self._options = (*defaults, *self._extras)
-        self._check(defaults | self._extras)
+        self._check({**extras, **defaults, **self._extras})
         if twin := self._twin():
             twin.__init__(self, params, **defaults)
         else:
@@ -127,6 +130,13 @@ class FusedOptimizer(Optimizer):
     def rule_of(cls, group: dict[str, Any]) -> Rule:
         """The rule for one group. Override it to let a flag in the group choose among rules."""
         return cls.rule
+
+    @staticmethod
+    def translate(group: Group, states: dict[Tensor, State]) -> None:
+        """Override it to read another package's checkpoints.
+
+        It gets copies of one saved group and of its parameters' states, to rewrite in our terms.
+        """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.defaults.update(getattr(self, "_extras", {}))  # torch's constructors do not know them
@@ -146,7 +156,7 @@ class FusedOptimizer(Optimizer):
     @wrap_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` does, if given."""
-        self._average.check_ready_for("step", hosts.checkpoint_is_calling)
+        self._get_ready_for("step", hosts.checkpoint_is_calling)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -172,7 +182,7 @@ class FusedOptimizer(Optimizer):
     @not_compiled
     def backward_step(self, loss: Tensor) -> None:
         """`loss.backward()`, `step()` and `zero_grad()`, holding one gradient at a time."""
-        self._average.check_ready_for("backward_step")
+        self._get_ready_for("backward_step")
         backward.check_possible(self.param_groups, sees_gradients_first(self, self._step_hooks))
 
         def run(self: FusedOptimizer) -> None:
@@ -289,6 +299,10 @@ class FusedOptimizer(Optimizer):
         self.state = state["state"]
         self._start_afresh()
 
+    def _get_ready_for(self, action: str, only_sets_up: Callable[[], bool] = bool) -> None:
+        """Raise unless the weights may be stepped now. A step that `only_sets_up` moves none."""
+        self._average.check_ready_for(action, only_sets_up)
+
     def _start_afresh(self) -> None:
         """Make anew all that is worked out from the groups and the state, and so never copied."""
         names = (*self._options, *self.group_options)
@@ -305,6 +319,7 @@ class FusedOptimizer(Optimizer):
             algorithm=self._algorithm,
             options=self._options,
             check_group=partial(self._check, unchecked="lr"),  # schedules take it anywhere
+            translate=self.translate,
             groups=self.param_groups,
             state=self.state,
             buffer_averages=self._average.buffers,
@@ -339,6 +354,9 @@ class FusedOptimizer(Optimizer):
         check_group(
             group, {name: x for name, x in {**COMMON, **self.ranges}.items() if name in names}
         )
+        for name, value in self.fixed.items():
+            if group.get(name, value) != value:
+                raise ValueError(f"{type(self).__name__} does not support {name}={group[name]!r}")
         for flag, possible in (("maximize", True), ("differentiable", self._stand_in())):
             if group.get(flag) and not (flag in names and possible):
                 raise ValueError(f"{type(self).__name__} does not support {flag}=True")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from inertial.engine import Group, State
 from inertial.optim.base import Extras, FusedOptimizer
 from inertial.optim.ranges import Range
 from inertial.rules.adam import adam, nadam
@@ -40,7 +41,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(params, _options(locals()), **extras)
+        super().__init__(params, options_from(locals()), **extras)
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):
@@ -69,7 +70,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         decoupled_weight_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(params, _options(locals()), **extras)
+        super().__init__(params, options_from(locals()), **extras)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -94,7 +95,7 @@ class AdamW(Adam, torch.optim.AdamW):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        FusedOptimizer.__init__(self, params, _options(locals()), **extras)
+        FusedOptimizer.__init__(self, params, options_from(locals()), **extras)
 
 
 class NAdam(FusedOptimizer, torch.optim.NAdam):
@@ -123,7 +124,7 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(params, _options(locals(), "fused"), **extras)  # torch's has no `fused`
+        super().__init__(params, options_from(locals(), "fused"), **extras)  # torch's lacks it
 
 
 class Lion(FusedOptimizer):
@@ -144,7 +145,7 @@ class Lion(FusedOptimizer):
         weight_decay: float = 0.0,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(params, _options(locals()), **extras)
+        super().__init__(params, options_from(locals()), **extras)
 
 
 class QHM(FusedOptimizer):
@@ -166,9 +167,17 @@ class QHM(FusedOptimizer):
         weight_decay: float = 0.0,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(params, _options(locals()), **extras)
+        super().__init__(params, options_from(locals()), **extras)
 
 
-def _options(arguments: dict[str, Any], *dropped: str) -> dict[str, Any]:
+def options_from(arguments: dict[str, Any], *dropped: str) -> dict[str, Any]:
+    """A constructor's options, given its `locals()`."""
     others = {"self", "params", "extras", "__class__", *dropped}
     return {name: value for name, value in arguments.items() if name not in others}
+
+
+def count_by_parameter(group: Group, states: dict[Tensor, State]) -> None:
+    """Give each parameter the count of steps that another package has saved in its group."""
+    if (step := group.pop("step", None)) is not None:
+        for state in states.values():
+            state.setdefault("step", float(step))

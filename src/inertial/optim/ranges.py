@@ -20,11 +20,16 @@ class Range(NamedTuple):
     high: float = math.inf
     closed: bool = False
     pair: bool = False  # two numbers are needed; otherwise one, or a tuple of any length
+    positive: bool = False  # 0 is not allowed
+    optional: bool = False  # None is allowed
 
     def __str__(self) -> str:
-        return f"[{self.low:g}, {self.high:g}{']' if self.closed else ')'}"
+        opening, closing = "(" if self.positive else "[", "]" if self.closed else ")"
+        return f"{opening}{self.low:g}, {self.high:g}{closing}"
 
     def check(self, name: str, value: Any) -> None:
+        if value is None and self.optional:
+            return
         is_sequence = isinstance(value, (tuple, list)) or getattr(value, "shape", ()) == (2,)
         if self.pair and not (is_sequence and len(value) == 2):
             raise ValueError(f"Invalid {name}: {value!r}; it must be a pair in {self}")
@@ -38,7 +43,8 @@ class Range(NamedTuple):
             value = value.item()
         if isinstance(value, str) or not hasattr(value, "__float__"):
             raise TypeError(f"{name} must be a number in {self}, not {value!r}")
-        if not (self.low <= value < self.high or (self.closed and value == self.high)):
+        is_inside = self.low <= value < self.high or (self.closed and value == self.high)
+        if not is_inside or (self.positive and value == 0):
             raise ValueError(
                 f"Invalid {_LABELS.get(name, f'{name} value')}: {value}; it must be in {self}"
             )

@@ -13,7 +13,9 @@ from inertial.engine import (
     local,
     memory_order,
     starting_state,
+    stored_format,
 )
+from inertial.rules import Buffer
 
 
 @torch.no_grad()
@@ -60,8 +62,10 @@ def edit(
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape[:1] == param.shape[:1]:
             state[key] = edited(value)
-    if AVERAGE in state:
-        state[AVERAGE][fresh] = weights[fresh].to(state[AVERAGE])
+    copies = {name: x for name, x in algorithm.rule_of(group).buffers.items() if x.starts_at_weight}
+    for name, spec in {AVERAGE: Buffer(), **copies}.items():
+        if stored := stored_format(state, name, spec):
+            state[stored.key][fresh] = weights[fresh].to(state[stored.key])
 
     live.update(state)
     if keep is None and append is None:

@@ -3,6 +3,8 @@
 from inertial.rules import Buffer, Dynamics, Namespace, Scalar, Update, Value, rule, where
 from inertial.rules.momentum import gradient_descent, heavy_ball, nesterov
 
+PRIMED = Scalar(start=0.0, assumed=1.0)  # whether the buffer has had its first update
+
 
 def sgd_dynamics(state: Namespace, options: Namespace) -> Dynamics:
     scale = 1 - options.dampening if options.momentum else 1.0
@@ -10,12 +12,17 @@ def sgd_dynamics(state: Namespace, options: Namespace) -> Dynamics:
     return Dynamics(method, options.momentum, scale, options.weight_decay)
 
 
-@rule(momentum_buffer=Buffer(), primed=Scalar(start=0.0, assumed=1.0), dynamics=sgd_dynamics)
+@rule(momentum_buffer=Buffer(), primed=PRIMED, dynamics=sgd_dynamics)
 def sgd(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Update:
     if options.maximize:
         grad = -grad
     if options.weight_decay:
         grad = grad + options.weight_decay * weight
+    return with_momentum(weight, grad, state, options)
+
+
+def with_momentum(weight: Value, grad: Value, state: Namespace, options: Namespace) -> Update:
+    """A step along `grad`, with torch's `momentum`, `dampening` and `nesterov`."""
     if not options.momentum:
         return gradient_descent(weight, grad, options.lr), {}
 

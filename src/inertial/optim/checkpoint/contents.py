@@ -22,6 +22,7 @@ class Contents(NamedTuple):
         name: That of its class, for messages.
         options: The keys that each of its groups has.
         check_group: Raises if a group's options are not valid for it.
+        translate: Rewrites a group and its states, if another package saved them.
         buffer_averages: By the buffer's name.
         stamps: Those of its latest state dict, by the parameter's id. Saving replaces them.
         is_template: Whether torch.distributed.checkpoint is the caller. It loads by filling in
@@ -32,6 +33,7 @@ class Contents(NamedTuple):
     algorithm: Algorithm
     options: Collection[str]
     check_group: Callable[[Group], None]
+    translate: Callable[[Group, dict[Tensor, State]], None]
     groups: list[Group]
     state: dict[Tensor, State]
     buffer_averages: dict[str, State]

@@ -1,7 +1,7 @@
 """Reads a checkpoint's parameter groups, and refuses those of another algorithm."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -24,8 +24,8 @@ OPTIONAL = {
 }
 
 
-def read_groups(ours: Contents, saved: Mapping[str, Any]) -> list[Group]:
-    """New groups, with the optimizer's parameters and the checkpoint's options."""
+def translated(ours: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict that has the optimizer's groups and parameters, put in its own terms."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"this is not an optimizer's state dict: its keys are {list(saved)[:5]}")
     if len(saved["param_groups"]) != len(ours.groups):
@@ -33,6 +33,23 @@ def read_groups(ours: Contents, saved: Mapping[str, Any]) -> list[Group]:
             "loaded state dict has a different number of parameter groups: "
             f"{len(saved['param_groups'])}, not {len(ours.groups)}"
         )
+    groups, found = [dict(group) for group in saved["param_groups"]], dict(saved["state"])
+    for mine, theirs in zip(ours.groups, groups, strict=True):
+        if len(theirs["params"]) != len(mine["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: {len(theirs['params'])} parameters, not {len(mine['params'])}"
+            )
+        places = zip(mine["params"], theirs["params"], strict=True)
+        index_of = {param: index for param, index in places if found.get(index)}
+        states = {param: dict(found[index]) for param, index in index_of.items()}
+        ours.translate(theirs, states)
+        found.update({index_of[param]: state for param, state in states.items()})
+    return {"state": found, "param_groups": groups}
+
+
+def read_groups(ours: Contents, saved: Mapping[str, Any]) -> list[Group]:
+    """New groups, with the optimizer's parameters and the checkpoint's options."""
     pairs = zip(ours.groups, saved["param_groups"], strict=True)
     groups = [_read_group(ours, mine, theirs) for mine, theirs in pairs]
     if not any(saved["state"].values()):
@@ -41,11 +58,6 @@ def read_groups(ours: Contents, saved: Mapping[str, Any]) -> list[Group]:
 
 
 def _read_group(ours: Contents, mine: Group, theirs: Group) -> Group:
-    if len(theirs["params"]) != len(mine["params"]):
-        raise ValueError(
-            "loaded state dict contains a parameter group that doesn't match the size of "
-            f"optimizer's group: {len(theirs['params'])} parameters, not {len(mine['params'])}"
-        )
     _check_algorithm(ours, mine, theirs)
     group = {
         name: mine[name] for name in (*ours.algorithm.option_names, "param_names") if name in mine
@@ -59,9 +71,9 @@ def _read_group(ours: Contents, mine: Group, theirs: Group) -> Group:
 
 
 def _check_algorithm(ours: Contents, mine: Group, theirs: Group) -> None:
-    like = [name for name, options in _torch_options().items() if options <= theirs.keys()]
+    like = [name for name, options in _known_options().items() if options <= theirs.keys()]
     missing = sorted(set(ours.options) - OPTIONAL - theirs.keys())
-    foreign = sorted(set().union(*(_torch_options()[name] for name in like)) - mine.keys())
+    foreign = sorted(set().union(*(_known_options()[name] for name in like)) - mine.keys())
     if missing or foreign:
         raise MismatchError(
             f"this checkpoint is not {ours.name}'s: its groups "
@@ -71,12 +83,21 @@ def _check_algorithm(ours: Contents, mine: Group, theirs: Group) -> None:
 
 
 @cache
-def _torch_options() -> dict[str, set[str]]:
-    """The options that tell each of torch's optimizers apart, the most particular first."""
-    classes = {name: getattr(torch.optim, name) for name in torch.optim.__all__}
+def _known_options() -> dict[str, set[str]]:
+    """The options that tell torch's optimizers and ours apart, the most particular first."""
+    classes = {x.__name__: x for x in _own_subclasses(torch.optim.Optimizer)}
+    classes |= {name: getattr(torch.optim, name) for name in torch.optim.__all__}
     options = {
-        name: set(inspect.signature(kind).parameters) - OPTIONAL - {"params"}
+        name: set(inspect.signature(kind).parameters) - OPTIONAL - {"params", "extras"}
         for name, kind in classes.items()
         if isinstance(kind, type) and kind is not torch.optim.Optimizer
     }
     return dict(sorted(options.items(), key=lambda item: (-len(item[1]), item[0])))
+
+
+def _own_subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        if subclass.__module__.startswith("inertial."):
+            if "rule" in vars(subclass):
+                yield subclass
+            yield from _own_subclasses(subclass)

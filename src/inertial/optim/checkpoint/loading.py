@@ -21,7 +21,7 @@ from inertial.engine import (
 )
 from inertial.optim.checkpoint import packing, template
 from inertial.optim.checkpoint.contents import BUFFER_AVERAGES, Contents
-from inertial.optim.checkpoint.groups import read_groups
+from inertial.optim.checkpoint.groups import read_groups, translated
 
 
 class Loaded(NamedTuple):
@@ -34,6 +34,7 @@ class Loaded(NamedTuple):
 
 def read(ours: Contents, saved: Mapping[str, Any]) -> Loaded:
     """Read a whole state dict, or raise if it does not fit."""
+    saved = translated(ours, saved)
     loaded = Loaded(read_groups(ours, saved), defaultdict(dict), {})
     for param, state, averages in _read_states(ours, loaded.groups, saved):
         loaded.buffer_averages.update(averages)
@@ -54,6 +55,7 @@ def read_share(
     Every rank's part is checked, so all ranks refuse a wrong one together without a collective.
     """
     everyones = ours._replace(groups=all_groups)
+    saved = translated(everyones, saved)
     states = _read_states(everyones, read_groups(everyones, saved), saved)
     anyones_averages = {name: x for _, _, averages in states for name, x in averages.items()}
     index_of = {
