@@ -80,7 +80,7 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split((images / 16).astype("float32"), labels, random_state=0)
     data = [torch.from_numpy(part) for part in parts]
-    with tqdm(total=2 * len(METHODS) * args.epochs, unit="epoch", leave=False) as bar:
+    with tqdm(total=2 * len(METHODS) * args.epochs, unit="epoch", leave=False, disable=None) as bar:
         runs = {
             method: (
                 train(optim, method, data, args.epochs, bar),

@@ -162,7 +162,7 @@ def test_one_process_without_a_group_saves_unused_parameters_too(tmp_path):
 
 
 def test_torchs_dummy_step_is_recognised():
-    """It is told by what is on the stack. If this fails after an upgrade, see `engine.hosts`."""
+    """It is told by what is on the stack. If this fails after an upgrade, see `optim.hosts`."""
     model, optimizer = CASES["fp32"].build()
     get_state_dict(model, optimizer)
     assert optimizer.state[model.wide.weight]["step"] == 0
@@ -261,3 +261,35 @@ def test_a_full_state_dict_is_converted_as_in_one_process(tmp_path):
                 pair[1].ema_track_buffers(pair[0])
             train(*pair, range(3, 5))
         assert_same({number: snapshot(model, optimizer)}, {number: snapshot(*target)})
+
+
+@pytest.mark.parametrize("mode", ["sharded", "flat", "full"])
+@on_ranks(2)
+def test_momentum_that_a_frozen_parameter_has_lost_stops_its_thaw(mode, tmp_path):
+    for name in ("fp32", "ema"):
+        case, path = CASES[name], tmp_path / name
+        saved(case, path, mode)
+        model, optimizer = case.build(world_mesh())
+        model.wide.requires_grad_(False)
+        load(model, optimizer, path, mode)
+        train(model, optimizer, [3])
+        model.wide.requires_grad_(True)
+        before = weights_of(model)["head.weight"]
+        with pytest.raises(RuntimeError, match=r"\(40, 300\): it was frozen.*requires_grad=True"):
+            train(model, optimizer, [4])
+        assert_same(weights_of(model)["head.weight"], before)
+        optimizer.load_state_dict(optimizer.state_dict())  # the way to go on without it
+        train(model, optimizer, [4])
+        assert optimizer.state[model.wide.weight]["step"] == 1
+
+
+@on_ranks(2)
+def test_a_parameter_that_never_trained_may_thaw_after_a_load(tmp_path):
+    first, second = CASES["fp32"].build(world_mesh()), CASES["fp32"].build(world_mesh())
+    train(*first, range(2))
+    save(*first, tmp_path)
+    load(*second, tmp_path)
+    for pair in (first, second):
+        pair[0].frozen.requires_grad_(True)
+        train(*pair, range(2, 4))
+    assert_same(snapshot(*second), snapshot(*first))

@@ -4,10 +4,12 @@ Run it once for each new format version. It refuses to overwrite a released one.
 """
 
 import copy
+from pathlib import Path
 
 import torch
 
-from inertial.engine.state import VERSION
+from inertial.engine import VERSION
+from tests.distributed import ranks, test_released
 from tests.optim.cases import ADAMW, CASES, FP32, MODES, give_grads, make_params, train
 from tests.optim.test_checkpoints import FIXTURES
 
@@ -37,3 +39,6 @@ if __name__ == "__main__":
     for name, records in groups.items():
         with (FIXTURES / f"v{VERSION}-{name}.pt").open("xb") as file:
             torch.save(records, file)
+    folder = test_released.RUNS.relative_to(Path.cwd()) / f"v{VERSION}"  # the files record it
+    folder.mkdir(parents=True)
+    ranks.run(2, test_released.save_run, folder)

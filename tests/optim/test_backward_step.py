@@ -79,7 +79,7 @@ def test_step_hooks_fire_once():
 def test_a_gradient_that_arrives_twice_raises_and_leaves_no_hooks():
     model = Net()
     ours = optim.SGD(model.parameters())
-    with pytest.raises(RuntimeError, match="arrived twice"):
+    with pytest.raises(RuntimeError, match="use_reentrant=True"):
         ours.backward_step(model(0, lambda layer, x: checkpoint(layer, x, use_reentrant=True)))
     before = snapshot(ours)
     model(1).backward()
@@ -133,3 +133,98 @@ def test_inside_a_compiled_function():
         models[1].twice.bias
     )
     assert_close(models[1].state_dict(), models[0].state_dict())
+
+
+def under_no_grad(x, weight):
+    with torch.no_grad():
+        doubled = 2 * weight
+    return x @ doubled
+
+
+class Remembers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, holder):
+        ctx.weight = holder[0]
+        return x @ ctx.weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.weight.T, None
+
+
+def stepped(make_loss, fused):
+    weight, scale = (nn.Parameter(noise((4, 4), seed)) for seed in (0, 1))
+    optimizer = optim.SGD([weight, scale], lr=0.1)
+    if fused:
+        optimizer.backward_step(make_loss(scale, weight))
+    else:
+        make_loss(scale, weight).backward()
+        optimizer.step()
+    return weight, scale
+
+
+def then_tracked(read):
+    return lambda x, weight: (read(x, weight).tanh() @ weight).square().sum()
+
+
+def recomputed(function, reentrant=False):
+    return lambda x, w: checkpoint(lambda x: function(x, w), x, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize(
+    "make_loss",
+    [
+        then_tracked(lambda x, weight: x @ weight.data),
+        then_tracked(lambda x, weight: x @ weight.detach().T),
+        then_tracked(lambda x, weight: Remembers.apply(x, [weight.data])),
+        then_tracked(lambda x, weight: recomputed(torch.matmul)(x, weight.data)),
+        then_tracked(recomputed(lambda x, weight: x.to(weight).sin() * weight.shape[0])),
+        recomputed(then_tracked(lambda x, weight: x @ weight.detach())),
+        recomputed(then_tracked(under_no_grad)),
+    ],
+)
+def test_a_weight_that_was_read_untracked_earlier_is_updated_last(make_loss):
+    assert_identical(stepped(make_loss, True), stepped(make_loss, False))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        recomputed(lambda x, weight: x @ weight.detach()),
+        recomputed(lambda x, weight: x @ weight.data),
+        recomputed(under_no_grad),
+        recomputed(under_no_grad, reentrant=True),
+        lambda x, weight: Remembers.apply(x, [weight]),
+    ],
+)
+def test_reading_an_updated_weight_raises(read):
+    with pytest.raises(RuntimeError, match="already updated"):
+        stepped(then_tracked(read), True)
+
+
+def test_a_checkpoint_may_end_in_a_bias_and_still_holds_one_gradient():
+    """torch adds the bias apart for such an input, so it is updated before the recomputation."""
+    models, held = (Net(), Net()), []
+
+    def compute_loss(model):
+        inputs = noise((2, 3, 40), 0).transpose(0, 1)
+        block = nn.Sequential(model.twice, nn.Tanh(), model.sometimes)
+        return checkpoint(block, inputs, use_reentrant=False).sum()
+
+    for param in (*models[0].twice.parameters(), *models[0].sometimes.parameters()):
+        param.register_post_accumulate_grad_hook(
+            lambda _: held.append(sum(x.grad is not None for x in models[0].parameters()))
+        )
+    optim.SGD(models[0].parameters(), lr=1).backward_step(compute_loss(models[0]))
+    compute_loss(models[1]).backward()
+    optim.SGD(models[1].parameters(), lr=1).step()
+    assert_identical(models[0].state_dict(), models[1].state_dict())
+    assert held == [1] * 4
+
+
+def test_it_says_when_a_kept_state_dict_costs_the_saving():
+    model = Net()
+    kept = model.state_dict()
+    with pytest.warns(UserWarning, match="state_dict"):
+        optim.SGD(model.parameters()).backward_step(model(1))
+    assert_identical(kept, model.state_dict())

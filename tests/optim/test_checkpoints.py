@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ from tests.optim.cases import (
     assert_identical,
     copies_of,
     each,
+    give_grads,
     make_params,
     noise,
     params_of,
@@ -243,3 +245,94 @@ def test_a_checkpoint_loads_before_a_lazy_module_has_its_shapes(bits):
     ours.load_state_dict(sender.state_dict())
     lazy.load_state_dict(model.state_dict())
     assert_identical(snapshot(train(ours, 1)), snapshot(train(sender, 1)))
+
+
+@pytest.mark.filterwarnings("ignore:a step was skipped")
+def test_a_saved_none_turns_nothing_off():
+    sender = train(optim.AdamW(make_params()), 2)
+    ours = resumed(sender, lambda params: optim.AdamW(params, max_grad_norm=1.0, ema_decay=0.99))
+    assert (ours.max_grad_norm, ours.ema_decay) == (1.0, 0.99)
+    give_grads(params_of(ours), 0, torch.nan)
+    ours.step()
+    assert_identical(params_of(ours), params_of(sender))
+    assert_identical([x["ema"] for x in snapshot(train(ours, 1))], params_of(ours))
+
+
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [
+        (torch.optim.AdamW, ["exp_avg_sq"]),
+        (optim.AdamW, ["exp_avg_sq"]),
+        (optim.AdamW, ["exp_avg"]),
+        (optim.AdamW, ["exp_avg", "exp_avg_sq"]),
+        (partial(optim.AdamW, amsgrad=True), ["max_exp_avg_sq"]),
+        (partial(optim.AdamW, ema_decay=0.9), ["ema"]),
+        (partial(optim.AdamW, state_bits=16), ["exp_avg_sq", "exp_avg_sq_bf16"]),
+    ],
+)
+def test_a_state_that_is_only_partly_there_is_refused(make, keys):
+    saved, ours = (
+        through_disk(train(make(make_params()), 2).state_dict()),
+        ADAMW.ours(make_params()),
+    )
+    for key in keys:
+        del saved["state"][1][key]
+    with pytest.raises(ValueError, match=f"parameter 1 .*only partly there: it lacks .'{keys[0]}'"):
+        ours.load_state_dict(saved)
+    assert not ours.state
+
+
+def test_momentum_that_was_cleared_before_saving_loads_but_a_bare_mean_never_does():
+    sender = train(ADAMW.ours(make_params()), 2)
+    del sender.state[params_of(sender)[0]]["exp_avg"]
+    sender.param_groups[0]["amsgrad"] = True
+    ours = resumed(sender, ADAMW.ours)
+    assert_identical(snapshot(train(ours, 1)), snapshot(train(sender, 1)))
+    sender = train(ADAMW.ours(make_params()), 2)
+    del sender.state[params_of(sender)[0]]["exp_avg_sq"]
+    with pytest.raises(ValueError, match="only partly there"):
+        resumed(sender, ADAMW.ours)
+
+
+@pytest.mark.parametrize(
+    ("bits", "change", "message"),
+    [
+        (None, {"exp_avg": {}}, "no tensor for 'exp_avg'"),  # as a flattened load leaves it
+        (16, {"exp_avg_bf16": None}, "'exp_avg' was saved in a narrow format"),
+    ],
+)
+def test_a_missing_buffer_is_blamed_on_the_right_cause(bits, change, message):
+    saved = train(ADAMW.ours(make_params(), state_bits=bits), 1).state_dict()
+    changed = saved["state"][0] | change
+    saved["state"][0] = {key: x for key, x in changed.items() if x is not None}
+    with pytest.raises(ValueError, match=message):
+        ADAMW.ours(make_params()).load_state_dict(saved)
+
+
+def test_another_packages_checkpoint_is_not_taken_for_one_of_torchs():
+    """These are the options of bitsandbytes' AdamW, and also those of torch's Adamax."""
+    group = {"params": [0, 1, 2], "lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0}
+    with pytest.raises(ValueError, match=r"not AdamW's: its groups lack \['amsgrad'\]$"):
+        ADAMW.ours(make_params()).load_state_dict({"state": {}, "param_groups": [group]})
+
+
+@each("case", CASES)
+def test_a_wrapper_may_add_to_the_defaults(case):
+    ours = train(case.ours(make_params()), 1)
+    ours.defaults |= {"lookahead": {"k": 5}, "momentum": ours.defaults.get("momentum", 0.9)}
+    for each_one in (ours, copy.deepcopy(ours)):
+        each_one.load_state_dict(through_disk(each_one.state_dict()))
+        each_one.add_param_group({"params": make_params()})
+        assert_identical(
+            snapshot(train(each_one, 1, 1))[:3], snapshot(train(case.ours(make_params()), 2))
+        )
+
+
+def test_keys_need_not_be_strings():
+    ours = train(ADAMW.ours(make_params(None, torch.bfloat16), ema_decay=0.9, state_bits=8), 1)
+    param, extra = params_of(ours)[0], {0: torch.ones(3, 150), ("a", 1): 5}
+    ours.state[param].update(extra)
+    train(ours, 1).load_state_dict(through_disk(ours.state_dict()))
+    ours.edit_rows(param, reset=[])
+    assert ours.full_state(param)["step"] == 2
+    assert_identical({key: train(ours, 1).state[param][key] for key in extra}, extra)

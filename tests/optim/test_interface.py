@@ -23,6 +23,7 @@ from tests.optim.cases import (
     noise,
     params_of,
     snapshot,
+    through_disk,
     train,
 )
 
@@ -290,3 +291,53 @@ def test_a_rule_gives_what_numpy_does(expression, target):
 def test_a_flag_of_torchs_that_a_rule_lacks_is_refused():
     with pytest.raises(ValueError, match="Lion does not support maximize"):
         optim.Lion([{"params": make_params(), "maximize": True}])
+
+
+def test_classes_import_from_modules_named_as_torchs():
+    from inertial.optim.adagrad import Adagrad
+    from inertial.optim.adamw import AdamW, adamw
+    from inertial.optim.sgd import SGD
+
+    assert (AdamW, SGD, Adagrad) == (optim.AdamW, optim.SGD, torch.optim.Adagrad)
+    assert adamw.__module__ == "torch.optim.adamw"
+
+
+@each("flag", ["foreach", "fused"])
+def test_classes_that_torch_lacks_take_its_hints_too(flag):
+    flagged = train(optim.Lion(make_params(), **{flag: True}), 2)
+    assert_identical(snapshot(flagged), snapshot(train(optim.Lion(make_params()), 2)))
+
+
+@each("name", ["AdamW", "NAdam", "Lion"])
+def test_betas_may_be_any_sequence(name):
+    kind, betas = getattr(optim, name), pytest.importorskip("omegaconf").ListConfig([0.8, 0.9])
+    expected = snapshot(train(kind(make_params(), betas=(0.8, 0.9)), 2))
+    for ours in kind(make_params(), betas=betas), kind([{"params": make_params(), "betas": betas}]):
+        train(ours, 1).load_state_dict(through_disk(ours.state_dict()))
+        assert_identical(snapshot(train(ours, 1, 1)), expected)
+    with pytest.raises(ValueError, match="beta parameter at index 1"):
+        kind(make_params(), betas=type(betas)([0.8, 1.5]))
+
+
+@each("way", ["given", "assigned", "appended"])
+@each("case", TORCH_CASES)
+def test_groups_may_be_taken_over_from_torchs_optimizer(case, way):
+    theirs, expected = train(case.torchs(make_params()), 2), train(case.torchs(make_params()), 4)
+    groups = theirs.param_groups if way == "given" else make_params(shapes=[(1,)])
+    ours = getattr(optim, case.name)(groups, ema_decay=0.9)
+    if way == "assigned":
+        ours.param_groups = theirs.param_groups
+    elif way == "appended":
+        ours.param_groups.insert(0, theirs.param_groups[0])
+    ours.state = theirs.state
+    assert ours.ema_decay == 0.9
+    train(ours, 1, 2).load_state_dict(through_disk(ours.state_dict()))
+    assert_close(params_of(train(ours, 1, 3))[:3], params_of(expected))
+
+
+@each("name", ["ema_decay", "max_grad_norm", "lr", "weight_decay"])
+def test_a_pair_in_place_of_a_number_is_refused_at_once(name):
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        optim.Lion(make_params(), **{name: (0.9, 0.99)})
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        optim.AdamW([{"params": make_params(), name: [0.9]}])

@@ -65,3 +65,17 @@ def test_the_report_counts_groups_and_the_averages_of_frozen_weights():
     states = ours.state.values()
     assert report.state == sum(x.nbytes for s in states for x in s.values() if torch.is_tensor(x))
     assert report.gradients == trained.nbytes
+
+
+@each("name", ["SGD", "AdamW", "Adagrad", "RMSprop"])
+def test_the_report_on_one_of_torchs_classes(name):
+    kind, params = getattr(torch.optim, name), make_params(None, torch.bfloat16)
+    options = {"SGD": {"momentum": 0.9}, "AdamW": {"fused": True}}.get(name, {})
+    report = optim.memory_report(make_params(), kind, dtype=torch.bfloat16, **options)
+    states = train(kind(params, **options), 1).state.values()
+    assert report.state == sum(x.nbytes for s in states for x in s.values() if torch.is_tensor(x))
+
+
+def test_a_class_that_cannot_be_counted_says_so():
+    with pytest.raises(TypeError, match="cannot follow LBFGS"):
+        optim.memory_report(make_params(), torch.optim.LBFGS)

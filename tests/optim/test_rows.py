@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from inertial import optim
 from tests.optim.cases import (
@@ -67,3 +68,30 @@ def test_a_bad_edit_changes_nothing(edit, error):
     with pytest.raises(error):
         ours.edit_rows(params_of(ours)[0], **edit)
     assert_identical(snapshot(ours), before)
+
+
+def test_editing_needs_no_float64():
+    """Apple's GPUs have none."""
+
+    class NoFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, func
+            return result
+
+    ours = train(optim.Adam(make_params(), ema_decay=0.9), 1)
+    with NoFloat64():
+        ours.edit_rows(params_of(ours)[0], keep=[1], append=torch.ones(1, 150))
+    assert train(ours, 1).full_state(params_of(ours)[0])["ema"].shape == (2, 150)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda ours: train(ours, 1), lambda ours: ours.ema_weights().__enter__()]
+)
+def test_pruning_that_misses_the_average_is_pointed_to_edit_rows(use):
+    ours = train(optim.Adam(make_params(), ema_decay=0.9), 1)
+    state, pruned = ours.state.pop(params_of(ours)[0]), nn.Parameter(noise((2, 150), 0))
+    state |= {key: state[key][:2].clone() for key in ("exp_avg", "exp_avg_sq")}
+    ours.param_groups[0]["params"][0], ours.state[pruned] = pruned, state
+    with pytest.raises(RuntimeError, match="edit_rows"):
+        use(ours)

@@ -23,6 +23,8 @@ NAMES = {
     "ShardSpec": "torch.distributed.tensor._dtensor_spec:DTensorSpec",
     "ShardMeta": "torch.distributed.tensor._dtensor_spec:TensorMeta",
     "shard_offsets": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+    "storage_users": "torch:_C._storage_Use_Count",
+    "is_fsdp1_flattened": "torch.distributed.fsdp._common_utils:_is_fsdp_flattened",
     "version": "torch:Tensor._version",
     "profiler_enabled": "torch:_C._autograd._profiler_enabled",
     "fsdp2_modules": "torch.distributed._composable_state:_module_state_mapping",

@@ -1,6 +1,7 @@
 """Drop-in PyTorch optimizers. Any name that is not defined here is `torch.optim`'s own."""
 
 import sys
+from types import ModuleType
 from typing import Any
 
 import inertial.engine  # noqa: F401  (says what to install if torch is missing)
@@ -33,8 +34,21 @@ __all__ = [
 ]
 __all__ += [name for name in torch.optim.__all__ if name not in __all__]
 
-for _module in ("lr_scheduler", "swa_utils", "optimizer"):  # for `from inertial.optim.x import y`
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[f"torch.optim.{_module}"]
+
+def _mirror_modules() -> None:
+    """Make `from inertial.optim.adamw import AdamW` work, as it does for torch's modules."""
+    for path, theirs in list(sys.modules.items()):
+        package, _, name = path.rpartition(".")
+        if package != "torch.optim" or name.startswith("_"):
+            continue
+        mirror = theirs
+        if replaced := {x: globals()[x] for x in __all__ if x in globals() and x.lower() == name}:
+            mirror = ModuleType(name)
+            vars(mirror).update({x: getattr(theirs, x) for x in theirs.__all__} | replaced)
+        globals()[name] = sys.modules.setdefault(f"{__name__}.{name}", mirror)
+
+
+_mirror_modules()
 
 
 def __getattr__(name: str) -> Any:

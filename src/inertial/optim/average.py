@@ -1,26 +1,43 @@
 """The moving average of the weights, as users see it. The kernels keep it up to date."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from inertial.engine import AVERAGE, AVERAGE_PRIMED, MismatchError
+from inertial.engine import AVERAGE, AVERAGE_PRIMED, MismatchError, State
+from inertial.optim.interrupts import finish
 
 
 class Average:
-    """Swaps and exports the average, and keeps that of a model's buffers."""
+    """Swaps and exports the average, and keeps that of a model's buffers.
+
+    Attributes:
+        buffers: Their averages, by name, each with the same keys as a parameter's state.
+        tracks_buffers: Whether a model has been given to `track`.
+    """
 
     def __init__(self) -> None:
-        self.model: nn.Module | None = None  # whose buffers are averaged too
-        # By name, each with the same keys as a parameter's state.
-        self.buffers: dict[str, dict[str, Tensor]] = {}
-        self._owners: list[tuple[str, nn.Module, str]] = []
+        self.buffers: dict[str, State] = {}
+        self.tracks_buffers = False
+        # The module that has each buffer. Weak, because it may hold the optimizer in turn.
+        self._owners: dict[str, Callable[[], nn.Module | None]] = {}
         self._swapped = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        owners = [(name, owner()) for name, owner in self._owners.items()]
+        return {**vars(self), "_owners": owners}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy's modules may have no other holder.
+        owners = {name: partial(_same, module) for name, module, *_ in state["_owners"]}
+        vars(self).update(state, _owners=owners)
+        vars(self).setdefault("tracks_buffers", vars(self).pop("model", None) is not None)
 
     def refuse_while_swapped(self, action: str) -> None:
         if self._swapped:
@@ -33,33 +50,41 @@ class Average:
         if self._swapped or self.buffers:
             self.refuse_while_swapped(action)
             self._refuse_unowned_buffers()
-            for name, module, attribute in self._owners:
-                if getattr(module, attribute).shape != self.buffers[name][AVERAGE].shape:
+            for name, live in self._live_buffers().items():
+                if live.shape != self.buffers[name][AVERAGE].shape:
                     raise MismatchError(
                         f"buffer {name!r} has changed shape: call ema_track_buffers(model) again"
                     )
 
     def _refuse_unowned_buffers(self) -> None:
-        if self.buffers and self.model is None:
+        if self.buffers and not self.tracks_buffers:
             raise RuntimeError(
                 "the checkpoint has averaged buffers: call optimizer.ema_track_buffers(model) first"
             )
 
-    @contextmanager
-    def swapped_in(self, optimizer: Optimizer, announce: Callable[[], None]) -> Iterator[None]:
-        """`announce` tells whatever keeps copies of the weights that they have changed."""
+    def _live_buffers(self) -> dict[str, Tensor]:
+        modules = {name: owner() for name, owner in self._owners.items()}
+        return {
+            name: getattr(module, name.rpartition(".")[2])
+            for name, module in modules.items()
+            if module is not None
+        }
+
+    def prepare_swap(self, optimizer: Optimizer) -> tuple[Callable[[], None], Callable[[], None]]:
+        """A function that puts the averages in the model, and one that takes them out again."""
         self.refuse_while_swapped("ema_weights")
         pairs = self._pairs(optimizer)
         originals = [(live, live.detach().clone()) for live, _ in pairs]
-        self._swapped = True
-        try:
+
+        def swap_in() -> None:
+            self._swapped = True
             _copy(pairs)
-            announce()
-            yield
-        finally:
-            self._swapped = False
+
+        def swap_out() -> None:
             _copy(originals)
-            announce()
+            self._swapped = False
+
+        return swap_in, swap_out
 
     def export(self, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
         averages = {id(live): average for live, average in self._pairs(optimizer)}
@@ -76,33 +101,36 @@ class Average:
 
     def reset(self, optimizer: Optimizer) -> None:
         self.refuse_while_swapped("ema_reset")
-        for state in (*optimizer.state.values(), *self.buffers.values()):
-            if isinstance(state, dict) and AVERAGE_PRIMED in state:
-                state[AVERAGE_PRIMED].zero_()
+        states = *optimizer.state.values(), *self.buffers.values()
+        flags = [x[AVERAGE_PRIMED] for x in states if isinstance(x, dict) and AVERAGE_PRIMED in x]
+        finish(lambda: [flag.zero_() for flag in flags])
 
     def track(self, optimizer: Optimizer, model: nn.Module) -> None:
         self.refuse_while_swapped("ema_track_buffers")
         _require_decay(optimizer)
         saved = model.state_dict(keep_vars=True)  # leaves out caches, such as attention masks
         persistent = set(map(id, saved.values()))
-        owners = [
-            (name, model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+        live = {
+            name: buffer
             for name, buffer in model.named_buffers()
             if buffer.is_floating_point() and id(buffer) in persistent
-        ]
+        }
         known = self.buffers
-        if self.model is not None:  # the model has been edited: what no longer fits starts again
-            shapes = {name: getattr(module, at).shape for name, module, at in owners}
+        if self.tracks_buffers:  # the model has been edited: what no longer fits starts again
+            shapes = {name: buffer.shape for name, buffer in live.items()}
             known = {name: x for name, x in known.items() if x[AVERAGE].shape == shapes.get(name)}
-        self.buffers = _fitted(known, owners)
-        self.model, self._owners = model, owners
+        owners = {name: weakref.ref(model.get_submodule(name.rpartition(".")[0])) for name in live}
+        vars(self).update(buffers=_fitted(known, live), _owners=owners, tracks_buffers=True)
 
     def fitted(self, saved: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         """A checked copy of a checkpoint's buffer averages."""
+        for name, state in saved.items():
+            if lacking := sorted({AVERAGE, AVERAGE_PRIMED} - state.keys()):
+                raise MismatchError(f"the saved average of buffer {name!r} lacks {lacking}")
         copies = {
             name: {key: x.clone() for key, x in state.items()} for name, state in saved.items()
         }
-        return copies if self.model is None else _fitted(copies, self._owners)
+        return _fitted(copies, self._live_buffers()) if self.tracks_buffers else copies
 
     @torch.no_grad()
     def update_buffers(self, optimizer: Optimizer, norm: float | Tensor | None) -> None:
@@ -110,9 +138,9 @@ class Average:
         taken = norm.isfinite() if isinstance(norm, Tensor) else math.isfinite(norm or 0.0)
         if (decay := _decay_of(optimizer)) is None or taken is False:
             return
-        for name, module, attribute in self._owners:
+        for name, buffer in self._live_buffers().items():
             average, primed = self.buffers[name][AVERAGE], self.buffers[name][AVERAGE_PRIMED]
-            live = getattr(module, attribute).to(average)
+            live = buffer.to(average)
             if primed.is_cpu and taken is True and primed:
                 average.lerp_(live, 1 - decay)
                 torch.where(average.isnan(), live, average, out=average)  # as in a mask of -inf
@@ -131,14 +159,19 @@ class Average:
         if not states:
             _require_decay(optimizer)
         self._refuse_unowned_buffers()
-        states += [(getattr(module, at), self.buffers[name]) for name, module, at in self._owners]
+        states += [(live, self.buffers[name]) for name, live in self._live_buffers().items()]
         for live, state in states:
             if live.shape != state[AVERAGE].shape:
                 raise MismatchError(
                     f"a tensor of shape {tuple(live.shape)} has an average of shape "
-                    f"{tuple(state[AVERAGE].shape)}"
+                    f"{tuple(state[AVERAGE].shape)}. To prune or grow a parameter, use "
+                    "optimizer.edit_rows"
                 )
         return [(live, state[AVERAGE]) for live, state in states if state[AVERAGE_PRIMED]]
+
+
+def _same(module: nn.Module | None) -> nn.Module | None:
+    return module
 
 
 def _decay_of(optimizer: Optimizer) -> float | None:
@@ -153,14 +186,14 @@ def _require_decay(optimizer: Optimizer) -> None:
 
 
 def _fitted(
-    saved: Mapping[str, Mapping[str, Tensor]], owners: list[tuple[str, nn.Module, str]]
+    saved: Mapping[str, Mapping[str, Tensor]], buffers: Mapping[str, Tensor]
 ) -> dict[str, dict[str, Tensor]]:
     """An average for each buffer: the saved one, or one that the next step starts."""
-    if strangers := sorted(saved.keys() - {name for name, _, _ in owners}):
+    if strangers := sorted(saved.keys() - buffers.keys()):
         raise MismatchError(f"the model has no buffer for the saved average of {strangers[0]!r}")
     fitted = {}
-    for name, module, attribute in owners:
-        live = getattr(module, attribute).detach()
+    for name, buffer in buffers.items():
+        live = buffer.detach()
         average = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
         primed = torch.zeros((), dtype=torch.float32, device=live.device)
         if name in saved:

@@ -1,12 +1,18 @@
 """Stepping during the backward pass, so that only one gradient exists at a time."""
 
-from contextlib import ExitStack
-from functools import partial
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
-from inertial.engine import Algorithm, Group, State, Stepper, sharing_memory, world_size
+from inertial.engine import Algorithm, Group, State, Stepper, local, private, world_size
+from inertial.optim.interrupts import finish
 
 _INSTEAD = "Call loss.backward() and then optimizer.step() instead"
 
@@ -36,7 +42,12 @@ def check_possible(groups: list[Group], is_watched: bool) -> None:
 
 
 class BackwardStepper:
-    """Steps each parameter as its gradient arrives, and keeps a plan for each."""
+    """Steps each parameter as its gradient arrives, and keeps a plan for each.
+
+    The rest of the backward pass may still need a weight that autograd is done with. Where that
+    is through another tensor on its memory, the weight waits until the end. Where it is through
+    the parameter itself, nothing shows it in advance, so the late read raises.
+    """
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
@@ -44,29 +55,105 @@ class BackwardStepper:
 
     def step(self, groups: list[Group], states: dict[Tensor, State], loss: Tensor) -> None:
         members = {id(param): (group, param) for group in groups for param in group["params"]}
-        self._steppers = steppers = {
+        self._steppers = {
             key: self._steppers.get(key) or Stepper(self._algorithm, param)
             for key, (_, param) in members.items()
         }
 
-        def update(group: Group, param: Tensor) -> None:
-            if members.pop(id(param), None) is None:
-                raise RuntimeError(
-                    f"the gradient of a parameter of shape {tuple(param.shape)} arrived twice, "
-                    "as it does for a weight shared between reentrant checkpoints, and the first "
-                    f"part has been applied. Use use_reentrant=False. Or: {_INSTEAD}"
-                )
-            steppers[id(param)].step([group], states, None)
+        def update(param: Tensor) -> None:
+            group, _ = members.pop(id(param))
+            self._steppers[id(param)].step([group], states, None)
             param.grad = None
 
-        # An early update of these would reach another's backward unseen.
-        waiting = sharing_memory([param for _, param in members.values()])
-        with ExitStack() as hooks:
-            for group, param in members.values():
-                if param.requires_grad and id(param) not in waiting and not is_lazy(param):
-                    hooks.enter_context(
-                        param.register_post_accumulate_grad_hook(partial(update, group))
-                    )
-            loss.backward()
-        for group, param in list(members.values()):  # gradients from earlier passes, and averages
-            update(group, param)
+        _Backward([param for _, param in members.values()], update).run(loss)
+        for _, param in list(members.values()):  # those that waited or got no gradient
+            update(param)
+
+
+class _Backward:
+    """One backward pass, which calls `update` on each parameter that is safe to change."""
+
+    def __init__(self, params: list[Tensor], update: Callable[[Tensor], None]) -> None:
+        self._params = [param for param in params if param.requires_grad and not is_lazy(param)]
+        self._update: Callable[[Tensor], None] | None = update
+        self._count_users = private.need("storage_users", "backward_step")
+        self._hooks: list[RemovableHandle] = []
+        self._updated: dict[int, tuple[Tensor, type]] = {}  # each with its own class
+        # Elements of gradient that may wait before the user is told.
+        self._patience = 2.0 * max(map(Tensor.numel, self._params), default=0)
+
+    def run(self, loss: Tensor) -> None:
+        try:
+            for param in self._params:
+                self._hooks.append(param.register_post_accumulate_grad_hook(self._on_gradient))
+            # On autograd's own threads, a user's hook would wait forever for the optimizer's lock.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+            self._clean_up()
+        except BaseException:
+            finish(self._clean_up)
+            raise
+
+    def _clean_up(self) -> None:
+        self._update = None
+        for param, kind in self._updated.values():
+            param.__class__ = kind
+        for hook in self._hooks:
+            hook.remove()
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if self._update is None:  # an interrupt has left this hook behind
+            return
+        if id(param) in self._updated:
+            raise RuntimeError(
+                f"the gradient of a parameter of shape {tuple(param.shape)} arrived twice, and "
+                f"the first part has been applied. {_INSTEAD}"
+            )
+        storage = local(param).untyped_storage()
+        if self._count_users(storage._cdata) > 2:  # the parameter, and `storage`
+            self._note_waiting(param)
+            return
+        self._update(param)
+        self._updated[id(param)] = param, type(param)
+        param.__class__ = _guarded(type(param), threading.get_ident())
+
+    def _note_waiting(self, param: Tensor) -> None:
+        self._patience -= param.numel()
+        if self._patience < 0:
+            self._patience = float("inf")
+            warnings.warn(
+                "backward_step is holding several gradients, because other tensors share their "
+                "weights' memory and the backward pass might read those. If you keep a "
+                "model.state_dict(), delete it or keep a copy",
+                stacklevel=1,
+            )
+
+
+# What may be asked of a tensor without reading its numbers, beside attributes.
+_BLIND = ("size", "dim", "numel", "stride", "element_size", "__len__", "__set__", "is_", "new_")
+
+
+@cache
+def _guarded(kind: type[Tensor], thread: int) -> type:
+    """A subclass for a parameter that has been updated. It raises if that thread reads it."""
+
+    def intercept(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A checkpoint's recomputation may end inside this call, and then nothing has been read.
+        result = Tensor.__torch_function__.__func__(Tensor, func, (), args, kwargs)  # type: ignore[attr-defined]
+        name = getattr(func, "__name__", "")
+        is_blind = (
+            name.startswith(_BLIND)
+            or name.endswith("_like")
+            or (name == "__get__" and not isinstance(result, Tensor))
+            or (name in ("to", "type_as") and not isinstance(args[0], cls))
+        )
+        if is_blind or threading.get_ident() != thread:
+            return result
+        raise RuntimeError(
+            "the backward pass has read a weight that backward_step had already updated. That "
+            "happens where a checkpoint reads it with detach() or under no_grad, and where "
+            f"checkpoints with use_reentrant=True share it. {_INSTEAD}"
+        )
+
+    members = {"__slots__": (), "__torch_function__": classmethod(intercept)}
+    return type(kind.__name__, (kind,), members)

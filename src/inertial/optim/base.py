@@ -1,10 +1,11 @@
 """The base class: torch's optimizer protocol on one side, the engine on the other."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, ClassVar, Literal, TypedDict, Unpack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, wraps
+from threading import RLock
+from typing import Any, ClassVar, Literal, TypedDict, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +27,11 @@ from inertial.engine import (
 )
 from inertial.optim import backward, checkpoint, hosts, rows
 from inertial.optim.average import Average
-from inertial.optim.ranges import COMMON, Range, check_group
+from inertial.optim.interrupts import finish
+from inertial.optim.ranges import COMMON, Range, check_group, is_sequence, numbers_of
 from inertial.optim.wrappers import (
-    StepHooks,
-    hook_table,
+    Hooks,
+    Method,
     may_be_profiling,
     not_compiled,
     sees_gradients_first,
@@ -52,16 +54,35 @@ class Extras(TypedDict, total=False):
     gradients: Literal["replicated", "partitioned"] | None
 
 
+def in_turn(method: Method) -> Method:
+    """The method waits until no other thread is using the optimizer."""
+
+    @wraps(method)
+    def locked(self: "FusedOptimizer", *args: Any, **kwargs: Any) -> Any:
+        with self._turn:
+            self._complete_groups()
+            return method(self, *args, **kwargs)
+
+    return cast(Method, locked)
+
+
 def _group_option(name: str) -> property:
+    def get(self: "FusedOptimizer") -> Any:
+        return self.param_groups[0].get(name, self.defaults[name])
+
+    @in_turn
     def set_everywhere(self: "FusedOptimizer", value: Any) -> None:
         check_group({**self.param_groups[0], name: value}, {})
-        for group in (self.defaults, *self.param_groups):
-            group[name] = value
+        finish(lambda: [x.update({name: value}) for x in (self.defaults, *self.param_groups)])
         if self._zero:
             self._zero.set_option(name, value)
 
     doc = f"The first group's `{name}`. Setting it sets every group's."
-    return property(lambda self: self.param_groups[0][name], set_everywhere, doc=doc)
+    return property(get, set_everywhere, doc=doc)
+
+
+def _complete_state_dict(optimizer: Any, packed: dict[str, Any]) -> None:
+    checkpoint.complete(optimizer._contents(), packed)
 
 
 class FusedOptimizer(Optimizer):
@@ -112,6 +133,7 @@ class FusedOptimizer(Optimizer):
         self._extras = {
             name: extras.get(name) for name in Extras.__annotations__ if name != "gradients"
         }
+        self._turn, self._notes = RLock(), checkpoint.Notes()
         self._options = (*defaults, *self._extras)
         self._check({**extras, **defaults, **self._extras})
         if twin := self._twin():
@@ -124,6 +146,7 @@ class FusedOptimizer(Optimizer):
         vars(self).pop("_step_supports_amp_scaling", None)
         self._zero = hosts.enclosing_zero(self.gradients)
         self._clipping, self._average = ClipRecord(), Average()
+        self._hooks = Hooks(self)
         self._start_afresh()
 
     @classmethod
@@ -138,6 +161,7 @@ class FusedOptimizer(Optimizer):
         It gets copies of one saved group and of its parameters' states, to rewrite in our terms.
         """
 
+    @in_turn
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.defaults.update(getattr(self, "_extras", {}))  # torch's constructors do not know them
         if isinstance(param_group, dict):
@@ -152,38 +176,46 @@ class FusedOptimizer(Optimizer):
                 raise ValueError("gradients= belongs to the optimizer, not to a group")
             self._check(self.defaults | param_group)
         super().add_param_group(param_group)
+        for name in self._options:  # such as Hydra's lists, which `torch.load` would refuse
+            if is_sequence(value := param_group[name]) and not isinstance(value, (tuple, list)):
+                param_group[name] = tuple(value)
+        self._may_be_flattened = True
 
     @wrap_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` does, if given."""
-        self._get_ready_for("step", hosts.checkpoint_is_calling)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        had_state = bool(self.state)  # then this is no checkpoint's dummy step
-        norm = self._stepper.step(
-            self.param_groups, self.state, self.gradients, hosts.checkpoint_is_calling
-        )
-        if norm is not None:
-            self._clipping.note(norm)
-        if self._average.model is not None and (had_state or not hosts.checkpoint_is_calling()):
-            self._average.update_buffers(self, norm)
+        only_sets_up = hosts.checkpoint_is_calling
+        with self._turn:
+            self._complete_groups()
+            self._get_ready_for("step", only_sets_up)
+            had_state = bool(self.state)  # then this is no checkpoint's dummy step
+            norm = self._stepper.step(self.param_groups, self.state, self.gradients, only_sets_up)
+            if norm is not None:
+                self._clipping.note(norm)
+            if self._average.tracks_buffers and (had_state or not only_sets_up()):
+                self._average.update_buffers(self, norm)
         return loss
 
     @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or may_be_profiling():
-            return super().zero_grad(set_to_none)
-        for group in self.param_groups:  # without the profiler's label, which takes longer
-            for param in group["params"]:
-                param.grad = None
+        with self._turn:
+            if not set_to_none or may_be_profiling():
+                return super().zero_grad(set_to_none)
+            for group in self.param_groups:  # without the profiler's label, which takes longer
+                for param in group["params"]:
+                    param.grad = None
 
     @not_compiled
+    @in_turn
     def backward_step(self, loss: Tensor) -> None:
         """`loss.backward()`, `step()` and `zero_grad()`, holding one gradient at a time."""
         self._get_ready_for("backward_step")
-        backward.check_possible(self.param_groups, sees_gradients_first(self, self._step_hooks))
+        self._notes.refuse_thawed(lambda param: param.requires_grad)
+        backward.check_possible(self.param_groups, sees_gradients_first(self, self._hooks))
 
         def run(self: FusedOptimizer) -> None:
             self._backward_stepper.step(self.param_groups, self.state, loss)
@@ -202,18 +234,41 @@ class FusedOptimizer(Optimizer):
         """How many steps `max_grad_norm` has skipped for a gradient that was not finite."""
         return self._clipping.skipped
 
-    def ema_weights(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
         """Within `with optimizer.ema_weights():`, the model holds its averaged weights."""
-        return self._average.swapped_in(self, self._announce_weights)
+        swap_out = None
 
+        def restore() -> None:
+            if swap_out:
+                with self._turn:
+                    swap_out()
+                    self._announce_weights()
+
+        try:
+            with self._turn:
+                self._complete_groups()
+                self._check_host()
+                swap_in, swap_out = self._average.prepare_swap(self)
+                swap_in()
+                self._announce_weights()
+            yield
+            restore()
+        except BaseException:
+            finish(restore)
+            raise
+
+    @in_turn
     def ema_track_buffers(self, model: nn.Module) -> None:
         """Average the model's floating-point buffers too, such as batch norm's statistics."""
         self._average.track(self, model)
 
+    @in_turn
     def ema_reset(self) -> None:
         """Start the average again: the next step sets it to the weights."""
         self._average.reset(self)
 
+    @in_turn
     def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the averages in it, at their own precision."""
         if self._zero:
@@ -223,6 +278,7 @@ class FusedOptimizer(Optimizer):
             )
         return self._average.export(self, model)
 
+    @in_turn
     def edit_rows(
         self,
         param: Tensor,
@@ -243,41 +299,51 @@ class FusedOptimizer(Optimizer):
         rows.edit(self._algorithm, group, param, live, keep, append, reset)
         self._start_afresh()
 
+    @in_turn
     def full_state(self, param: Tensor) -> dict[str, Tensor]:
         """A copy of a parameter's state under torch's keys, in float32 or wider."""
         return decoded_state(
             self.rule_of(group_of(self.param_groups, param)), param, self.state.get(param, {})
         )
 
+    @in_turn
     def backends(self) -> dict[Tensor, Choice]:
         """For each parameter, the `.backend` that a step would use now, and the `.reason`."""
         return choose_backends(self._algorithm, self.param_groups, self.state)
 
+    @in_turn
     def kernel(self, param: Tensor) -> str:
         """The operations that a step applies to this parameter, as text."""
         group = group_of(self.param_groups, param)
         return str(program_of(self._algorithm, group, param, self.state.get(param, {})))
 
+    @in_turn
     def state_dict(self) -> dict[str, Any]:
-        def complete(_: Optimizer, packed: dict[str, Any]) -> None:
-            checkpoint.complete(self._contents(), packed)
-
-        with self.register_state_dict_post_hook(complete, prepend=True):
-            return super().state_dict()
+        hooks = self._hooks.after_saving  # ours runs first, so that users' hooks see everything
+        hooks[__name__] = _complete_state_dict
+        hooks.move_to_end(__name__, last=False)
+        return super().state_dict()
 
     @not_compiled
+    @in_turn
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of ours, in any format, or of torch's. A wrong one changes nothing."""
         self._average.refuse_while_swapped("load_state_dict")
         state_dict = state_dict.copy()
-        for hook in hook_table(self.register_load_state_dict_pre_hook).values():
+        for hook in self._hooks.before_loading.values():
             state_dict = hook(self, state_dict) or state_dict
         loaded = checkpoint.read(self._contents(), state_dict)
-        self._average.buffers = self._average.fitted(loaded.buffer_averages)
-        self.__setstate__({"state": loaded.state, "param_groups": loaded.groups})
-        for hook in hook_table(self.register_load_state_dict_post_hook).values():
+        averages = self._average.fitted(loaded.buffer_averages)
+
+        def commit() -> None:
+            self._average.buffers, self._notes.left_out = averages, loaded.left_out
+            self.__setstate__({"state": loaded.state, "param_groups": loaded.groups})
+
+        finish(commit)
+        for hook in self._hooks.after_loading.values():
             hook(self)
 
+    @in_turn
     def _load_share(self, all_groups: list[Group], state_dict: dict[str, Any]) -> None:
         """For ZeroRedundancyOptimizer: load this rank's part of a checkpoint of `all_groups`."""
         share, averages = checkpoint.read_share(self._contents(), all_groups, state_dict)
@@ -285,23 +351,44 @@ class FusedOptimizer(Optimizer):
         self.load_state_dict(share)
         self._average.buffers = averages
 
+    @in_turn
     def __getstate__(self) -> dict[str, Any]:
         self._average.refuse_while_swapped("copying the optimizer")
         kept = ("gradients", "_options", "_clipping", "_average")
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        is_copy = "defaults" in state  # and not a loaded state dict
+        if is_copy:
+            self._options = tuple(state["defaults"])  # unless `state` says otherwise
         # torch's classes would recast the counts, and expect one in every state.
-        names = set((vars(self) | state)["defaults"])
         super().__setstate__({**state, "state": defaultdict(dict)})
-        if "differentiable" not in names:  # torch adds it, but to no group
+        if "differentiable" not in self._options:  # torch adds it, but to no group
             del self.defaults["differentiable"]
         self.state = state["state"]
+        if is_copy:
+            self._turn, self._hooks, self._notes = RLock(), Hooks(self), checkpoint.Notes()
         self._start_afresh()
+
+    def _complete_groups(self) -> None:
+        """Give our options to groups that were put straight into `param_groups`."""
+        for group in self.param_groups:
+            if "state_bits" not in group:
+                defaults = self.defaults | {"max_grad_norm": self.max_grad_norm}
+                group.update({name: defaults[name] for name in self._options if name not in group})
 
     def _get_ready_for(self, action: str, only_sets_up: Callable[[], bool] = bool) -> None:
         """Raise unless the weights may be stepped now. A step that `only_sets_up` moves none."""
         self._average.check_ready_for(action, only_sets_up)
+        if self._may_be_flattened:
+            self._check_host()
+        if self._notes.left_out and not only_sets_up():
+            self._notes.refuse_thawed(lambda param: param.grad is not None)
+
+    def _check_host(self) -> None:
+        self._may_be_flattened = hosts.is_flattened(self.param_groups)
+        for group in self.param_groups if self._may_be_flattened else ():
+            hosts.check_flattened(group, self.gradients)
 
     def _start_afresh(self) -> None:
         """Make anew all that is worked out from the groups and the state, and so never copied."""
@@ -310,8 +397,7 @@ class FusedOptimizer(Optimizer):
         self._stepper = Stepper(self._algorithm)
         self._stepper.peers = self._zero and self._zero.process_group
         self._backward_stepper = backward.BackwardStepper(self._algorithm)
-        self._step_hooks = StepHooks.of(self)
-        self._stamps: dict[int, checkpoint.Stamp] = vars(self).get("_stamps", {})
+        self._may_be_flattened = True  # by FSDP1; the next step finds out
 
     def _contents(self) -> checkpoint.Contents:
         return checkpoint.Contents(
@@ -323,7 +409,8 @@ class FusedOptimizer(Optimizer):
             groups=self.param_groups,
             state=self.state,
             buffer_averages=self._average.buffers,
-            stamps=self._stamps,
+            notes=self._notes,
+            is_flattened=hosts.is_flattened(self.param_groups),
             is_template=hosts.checkpoint_is_calling(),
         )
 
@@ -351,9 +438,8 @@ class FusedOptimizer(Optimizer):
 
     def _check(self, group: Group, unchecked: str = "") -> None:
         names = {*self._options, *self.group_options} & group.keys() - {unchecked}
-        check_group(
-            group, {name: x for name, x in {**COMMON, **self.ranges}.items() if name in names}
-        )
+        ranges = {name: x for name, x in {**COMMON, **self.ranges}.items() if name in names}
+        check_group(group, ranges, names.intersection(numbers_of(type(self).__init__)))
         for name, value in self.fixed.items():
             if group.get(name, value) != value:
                 raise ValueError(f"{type(self).__name__} does not support {name}={group[name]!r}")

@@ -1,13 +1,15 @@
 """How much memory training will take, before any is allocated."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from inertial.engine import (
+    State,
     is_averaged,
     local,
     starting_state,
@@ -45,7 +47,7 @@ class MemoryReport:
 
 def memory_report(
     model: nn.Module | Iterable[Any],
-    optimizer: Callable[..., FusedOptimizer] = AdamW,
+    optimizer: Callable[..., Optimizer] = AdamW,
     *,
     dtype: torch.dtype | None = None,
     backward_step: bool = False,
@@ -55,26 +57,52 @@ def memory_report(
 
     Args:
         model: A module, or parameters or groups as for an optimizer.
+        optimizer: One of our classes, or one of torch's to compare it with.
         dtype: Count the weights as if they had been cast to this.
         backward_step: Count only the largest gradient, as when stepping with `backward_step`.
     """
     given = model.parameters() if isinstance(model, nn.Module) else model
-    planner = optimizer([dict(x) if isinstance(x, dict) else x for x in given], **options)
-    shadows: list[Tensor] = []
-    gradients, state = [], 0
-    for group in planner.param_groups:
-        settings = group | {"backend": None, "params": shadows}
-        for param in group["params"]:
-            cast = dtype if param.is_floating_point() else None
-            shadows.append(shadow := torch.empty_like(local(param), dtype=cast, device="meta"))
-            grad = shadow if param.requires_grad else None
-            gradients.append(0 if grad is None else grad.nbytes)
-            if grad is not None or is_averaged(param, group):
-                kept = starting_state(planner._algorithm, settings, shadow, {}, grad is not None)
-                state += sum(x.nbytes for x in kept.values() if isinstance(x, Tensor))
+    planner = optimizer(_shadows(given, dtype), **options)
+    shadows = [shadow for group in planner.param_groups for shadow in group["params"]]
+    gradients = [shadow.nbytes * shadow.requires_grad for shadow in shadows]
+    states = _our_states(planner) if isinstance(planner, FusedOptimizer) else _stepped(planner)
     return MemoryReport(
         count=sum(shadow.numel() for shadow in shadows),
         weights=sum(shadow.nbytes for shadow in shadows),
         gradients=max(gradients) if backward_step else sum(gradients),
-        state=state,
+        state=sum(x.nbytes for state in states for x in state.values() if isinstance(x, Tensor)),
     )
+
+
+def _shadows(given: Any, dtype: torch.dtype | None) -> Any:
+    """The same parameters or groups, as tensors like this rank's part that take no memory."""
+    if isinstance(given, Tensor):
+        cast = dtype if given.is_floating_point() else None
+        shadow = torch.empty_like(local(given), dtype=cast, device="meta")
+        return shadow.requires_grad_(given.requires_grad)
+    if isinstance(given, dict):
+        return given | {"params": _shadows(given["params"], dtype)}
+    return [_shadows(x[1] if isinstance(x, tuple) else x, dtype) for x in given]  # without names
+
+
+def _our_states(planner: FusedOptimizer) -> Iterator[State]:
+    for group in planner.param_groups:
+        anywhere = group | {"backend": None}
+        for shadow in group["params"]:
+            if shadow.requires_grad or is_averaged(shadow, group):
+                yield starting_state(planner._algorithm, anywhere, shadow, {}, shadow.requires_grad)
+
+
+def _stepped(planner: Optimizer) -> Iterable[State]:
+    """Other optimizers show their state only by taking a step."""
+    for group in planner.param_groups:
+        group.update(fused=False, foreach=False, capturable=False)  # they need a real device
+        for shadow in group["params"]:
+            shadow.grad = torch.empty_like(shadow) if shadow.requires_grad else None
+    try:
+        planner.step()
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"memory_report cannot follow {type(planner).__name__}, whose step needs real values"
+        ) from error
+    return planner.state.values()

@@ -1,7 +1,9 @@
 """The values that each option may take."""
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -30,10 +32,10 @@ class Range(NamedTuple):
     def check(self, name: str, value: Any) -> None:
         if value is None and self.optional:
             return
-        is_sequence = isinstance(value, (tuple, list)) or getattr(value, "shape", ()) == (2,)
-        if self.pair and not (is_sequence and len(value) == 2):
+        is_pair = len(value) == 2 if is_sequence(value) else getattr(value, "shape", ()) == (2,)
+        if self.pair and not is_pair:
             raise ValueError(f"Invalid {name}: {value!r}; it must be a pair in {self}")
-        if self.pair or isinstance(value, (tuple, list)):
+        if self.pair or is_sequence(value):
             for index, item in enumerate(value):
                 self._replace(pair=False).check(f"{name}[{index}]", item)
             return
@@ -48,6 +50,10 @@ class Range(NamedTuple):
             raise ValueError(
                 f"Invalid {_LABELS.get(name, f'{name} value')}: {value}; it must be in {self}"
             )
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 # torch's words for them, which some programs look for.
@@ -67,7 +73,13 @@ COMMON = {
 }
 
 
-def check_group(group: dict[str, Any], ranges: Mapping[str, Range]) -> None:
+def check_group(
+    group: dict[str, Any], ranges: Mapping[str, Range], numbers: Collection[str] = ()
+) -> None:
+    """Raise if an option is out of range, or if one of `numbers` is not one number."""
+    for name in (*numbers, "ema_decay", "max_grad_norm"):
+        if is_sequence(value := group.get(name)) or isinstance(value, str):
+            raise TypeError(f"{name} must be a number, not {value!r}")
     for name, allowed in ranges.items():
         allowed.check(name, group[name])
     if group["ema_decay"] is not None:
@@ -80,3 +92,10 @@ def check_group(group: dict[str, Any], ranges: Mapping[str, Range]) -> None:
     check_backend(group["backend"])
     if group.get("differentiable"):
         check_differentiable(group)
+
+
+@cache
+def numbers_of(constructor: Callable[..., None]) -> tuple[str, ...]:
+    """The arguments whose default is one number."""
+    arguments = inspect.signature(constructor).parameters.values()
+    return tuple(x.name for x in arguments if type(x.default) in (int, float))

@@ -15,6 +15,7 @@ from inertial.engine import (
     starting_state,
     stored_format,
 )
+from inertial.optim.interrupts import finish
 from inertial.rules import Buffer
 
 
@@ -67,12 +68,13 @@ def edit(
         if stored := stored_format(state, name, spec):
             state[stored.key][fresh] = weights[fresh].to(state[stored.key])
 
-    live.update(state)
-    if keep is None and append is None:
-        return
-    param.grad = None
-    # A change of type makes autograd forget the old shape, which a graph still alive would impose.
-    param.data = param.new_empty(
-        0, dtype=torch.float32 if param.dtype == torch.float64 else torch.float64
-    )
-    param.data = weights
+    def commit() -> None:
+        live.update(state)
+        if keep is not None or append is not None:
+            param.grad = None
+            # Another dtype makes autograd forget the old shape, which a live graph would impose.
+            other = torch.float16 if weights.dtype == torch.float32 else torch.float32
+            param.data = param.new_empty(0, dtype=other)
+            param.data = weights
+
+    finish(commit)

@@ -1,8 +1,9 @@
 """torch's wrappers around a step, without their cost where they have nothing to do."""
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
@@ -15,31 +16,29 @@ from torch.utils.hooks import RemovableHandle
 from inertial.engine import private
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-HookTable = Mapping[int, Callable[..., Any]]
+HookTable = OrderedDict[object, Callable[..., Any]]
 
 
-def hook_table(register: Callable[[Any], RemovableHandle]) -> HookTable:
+def _table_of(register: Callable[[Any], RemovableHandle]) -> HookTable:
     """The live table to which one of torch's `register_..._hook` functions adds."""
-    with register(None) as handle:
+    with register(lambda *_: None) as handle:
         return cast(HookTable, handle.hooks_dict_ref())
 
 
-class StepHooks(NamedTuple):
-    """The tables of hooks that torch runs around one optimizer's step."""
+_BEFORE_ANY_STEP = _table_of(register_optimizer_step_pre_hook)
+_AFTER_ANY_STEP = _table_of(register_optimizer_step_post_hook)
 
-    everyones_before: HookTable
-    before: HookTable
-    after: HookTable
-    everyones_after: HookTable
 
-    @classmethod
-    def of(cls, optimizer: Optimizer) -> Self:
-        return cls(
-            hook_table(register_optimizer_step_pre_hook),
-            hook_table(optimizer.register_step_pre_hook),
-            hook_table(optimizer.register_step_post_hook),
-            hook_table(register_optimizer_step_post_hook),
-        )
+class Hooks:
+    """The live tables of one optimizer's hooks."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.before_step = _BEFORE_ANY_STEP, _table_of(optimizer.register_step_pre_hook)
+        after_step = _AFTER_ANY_STEP, _table_of(optimizer.register_step_post_hook)
+        self.around_step = *self.before_step, *after_step
+        self.after_saving = _table_of(optimizer.register_state_dict_post_hook)
+        self.before_loading = _table_of(optimizer.register_load_state_dict_pre_hook)
+        self.after_loading = _table_of(optimizer.register_load_state_dict_post_hook)
 
 
 def may_be_profiling() -> bool:
@@ -62,7 +61,7 @@ def wrap_step(step: Method) -> Method:
     @not_compiled
     @wraps(step)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = any(self._step_hooks) or may_be_profiling()
+        watched = any(self._hooks.around_step) or may_be_profiling()
         # A subclass's own `step` has been through torch's wrapper already.
         run = with_hooks if watched and type(self).step is wrapper else step
         return run(self, *args, **kwargs)
@@ -71,8 +70,8 @@ def wrap_step(step: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def sees_gradients_first(optimizer: Optimizer, hooks: StepHooks) -> bool:
+def sees_gradients_first(optimizer: Optimizer, hooks: Hooks) -> bool:
     """Whether a user's code runs between the backward pass and our step."""
     overriders = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
     is_ours = overriders[0].__module__.startswith("inertial.")
-    return bool(hooks.before or hooks.everyones_before or not is_ours)
+    return any(hooks.before_step) or not is_ours

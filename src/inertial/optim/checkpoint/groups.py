@@ -75,10 +75,12 @@ def _check_algorithm(ours: Contents, mine: Group, theirs: Group) -> None:
     missing = sorted(set(ours.options) - OPTIONAL - theirs.keys())
     foreign = sorted(set().union(*(_known_options()[name] for name in like)) - mine.keys())
     if missing or foreign:
+        # Other packages' groups may have the same options, but have neither of these keys.
+        named = like if theirs.keys() & {"foreach", "state_bits"} else []
         raise MismatchError(
             f"this checkpoint is not {ours.name}'s: its groups "
             + (f"lack {missing}" if missing else f"have {foreign}")
-            + (f", and look like {like[0]}'s" if like else "")
+            + (f", and look like {named[0]}'s" if named else "")
         )
 
 
@@ -95,7 +97,7 @@ def _known_options() -> dict[str, set[str]]:
     return dict(sorted(options.items(), key=lambda item: (-len(item[1]), item[0])))
 
 
-def _own_subclasses(kind: type) -> Iterator[type]:
+def _own_subclasses(kind: type[object]) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         if subclass.__module__.startswith("inertial."):
             if "rule" in vars(subclass):

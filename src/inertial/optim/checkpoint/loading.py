@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from inertial.engine import (
-    AVERAGE,
     DTensor,
     Group,
     MismatchError,
@@ -17,11 +16,11 @@ from inertial.engine import (
     has_started,
     loaded_state,
     naming,
-    stored_format,
 )
 from inertial.optim.checkpoint import packing, template
 from inertial.optim.checkpoint.contents import BUFFER_AVERAGES, Contents
 from inertial.optim.checkpoint.groups import read_groups, translated
+from inertial.optim.checkpoint.wholeness import Wholeness
 
 
 class Loaded(NamedTuple):
@@ -30,21 +29,37 @@ class Loaded(NamedTuple):
     groups: list[Group]
     state: defaultdict[Tensor, State]
     buffer_averages: dict[str, State]
+    left_out: list[tuple[Group, Tensor]]  # see `Notes`
 
 
 def read(ours: Contents, saved: Mapping[str, Any]) -> Loaded:
     """Read a whole state dict, or raise if it does not fit."""
     saved = translated(ours, saved)
-    loaded = Loaded(read_groups(ours, saved), defaultdict(dict), {})
-    for param, state, averages in _read_states(ours, loaded.groups, saved):
+    loaded, saved_started = Loaded(read_groups(ours, saved), defaultdict(dict), {}, []), 0
+    for param, arrival, averages in _read_states(ours, loaded.groups, saved):
         loaded.buffer_averages.update(averages)
-        if state:
-            loaded.state[param] = state
+        saved_started = max(saved_started, arrival.started)
+        if arrival.state:
+            loaded.state[param] = arrival.state
+    if saved_started:
+        loaded.left_out.extend(_left_out(ours, loaded, saved_started))
     # `dcp.load` puts what is not a tensor under its index as a string. We keep only notes so.
     indices = {str(index) for group in saved["param_groups"] for index in group["params"]}
     # As torch does, keep state that belongs to no parameter.
     loaded.state.update({key: x for key, x in saved["state"].items() if str(key) not in indices})
     return loaded
+
+
+def _left_out(ours: Contents, loaded: Loaded, saved_started: int) -> list[tuple[Group, Tensor]]:
+    """The frozen parameters without momentum, if fewer have some than when they were saved."""
+    members = [(group, param) for group in loaded.groups for param in group["params"]]
+    lacking = [
+        (group, param)
+        for group, param in members
+        if not has_started(loaded.state.get(param, {}), ours.algorithm.rule_of(group))
+    ]
+    is_short = len(members) - len(lacking) < saved_started
+    return [(group, param) for group, param in lacking if is_short and not param.requires_grad]
 
 
 def read_share(
@@ -76,12 +91,12 @@ def read_share(
 
 def _read_states(
     ours: Contents, groups: list[Group], saved: Mapping[str, Any]
-) -> Iterator[tuple[Tensor, State, dict[str, State]]]:
+) -> Iterator[tuple[Tensor, template.Arrival, dict[str, State]]]:
     """Each parameter with its state, and any averages of buffers that were saved with it."""
     found = dict(saved["state"])
     stamps = template.filled_stamps(ours, found.values())
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
-        rule = ours.algorithm.rule_of(group)
+        rule, wholeness = ours.algorithm.rule_of(group), Wholeness(ours, group)
         for param, index in zip(group["params"], theirs["params"], strict=True):
             state = packing.unpack(found.pop(index, None) or {})
             live, stamp = ours.state.get(param, {}), stamps.get(id(param))
@@ -89,10 +104,11 @@ def _read_states(
             if not stamp and (not state or is_leftover):
                 continue
             with naming(group, param):
-                state = template.as_saved(rule, state, live, stamp, theirs)
-                averages = state.pop(BUFFER_AVERAGES, {})
-                state = _read_state(ours, param, group, state)
-            yield param, state, averages
+                arrival = template.as_saved(rule, state, live, stamp, theirs)
+                averages = arrival.state.pop(BUFFER_AVERAGES, {})
+                wholeness.check(arrival.state, arrival.is_whole)
+                state = _read_state(ours, param, group, arrival.state)
+            yield param, arrival._replace(state=state), averages
 
 
 def _read_state(ours: Contents, param: Tensor, group: Group, found: State) -> State:
@@ -103,14 +119,6 @@ def _read_state(ours: Contents, param: Tensor, group: Group, found: State) -> St
     if is_lazy(param):  # the first step will check the shape
         shape = next((x.shape for x in tensors.values() if x.dim()), ())
         like = torch.empty(shape, dtype=param.dtype, device=param.device)
-    rule = ours.algorithm.rule_of(group)
-    started = has_started(found, rule)
-    strangers = [key for key, x in tensors.items() if x.dim() and not key.startswith("residual_")]
-    if strangers and not started and AVERAGE not in found:
-        raise MismatchError(f"its state is not {ours.name}'s: it has {strangers}")
-    for name, spec in rule.buffers.items():
-        if found.get(name) is not None and not stored_format(found, name, spec):
-            raise MismatchError(f"its {name!r} was saved in a narrow format, which is missing")
     own = set(map(id, ours.state.get(param, {}).values()))
     state = loaded_state(ours.algorithm, group, like, found, lambda x: id(x) in own)
     for key, tensor in tensors.items():  # what users keep there themselves

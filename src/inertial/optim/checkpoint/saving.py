@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 from inertial.engine import AVERAGE, Group, State, has_started, is_averaged, starting_state
 from inertial.optim.checkpoint import packing, template
 from inertial.optim.checkpoint.contents import BUFFER_AVERAGES, Contents
+from inertial.optim.interrupts import finish
 
 
 def complete(ours: Contents, packed: dict[str, Any]) -> None:
@@ -27,12 +28,23 @@ def complete(ours: Contents, packed: dict[str, Any]) -> None:
         states[index] = {**states.get(index, {}), BUFFER_AVERAGES: dict(ours.buffer_averages)}
     # Unless there is no state at all, torch wants an entry for each trainable parameter.
     wants_all = ours.is_template and any(states.values())
-    ours.stamps.clear()
+    started = _count_started(ours) if ours.is_template else 0
+    stamps = {}
     for index, param, group in members:
         if states.get(index) or (wants_all and param.requires_grad):
             rule, state = ours.algorithm.rule_of(group), states.get(index, {})
-            stamp = ours.stamps[id(param)] = template.stamp(rule, state)
-            states[index] = packing.pack(rule, state) | stamp
+            stamp = stamps[id(param)] = template.stamp(rule, state, started)
+            states[index] = packing.pack(rule, state, ours.is_flattened) | stamp
+    ours.notes.stamps = stamps
+
+
+def _count_started(ours: Contents) -> int:
+    """How many parameters have momentum. Any that an earlier load has lost count as one."""
+    return bool(ours.notes.left_out) + sum(
+        has_started(ours.state.get(param, {}), ours.algorithm.rule_of(group))
+        for group in ours.groups
+        for param in group["params"]
+    )
 
 
 def _start_state(ours: Contents, param: Tensor, group: Group) -> State:
@@ -46,6 +58,10 @@ def _start_state(ours: Contents, param: Tensor, group: Group) -> State:
         return live
     if state := starting_state(ours.algorithm, group, param, live, param.requires_grad):
         live = ours.state[param]  # users may hold this dict
-        live.clear()
-        live.update(state)
+
+        def commit() -> None:
+            live.clear()
+            live.update(state)
+
+        finish(commit)
     return live

@@ -3,11 +3,14 @@
 torch.distributed.checkpoint uses that dict as a template. Without a word, it casts to the
 template's types, drops what the template lacks, and may leave in what the checkpoint lacks. So each
 parameter's state is stamped with a checksum of its keys and types, which arrives with the values.
+
+A frozen parameter's momentum is dropped with its stamp. So above the checksum's 32 bits, each stamp
+also counts the parameters that had momentum; 0 means that they were not counted.
 """
 
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,10 +30,10 @@ from inertial.rules import Rule
 CHECKSUM_KEY = "format_checksum"
 
 
-def stamp(rule: Rule, state: State) -> Stamp:
+def stamp(rule: Rule, state: State, started: int) -> Stamp:
     """The entries that saving adds to a parameter's state."""
     with torch.inference_mode(False):
-        numbers = {VERSION_KEY: VERSION, CHECKSUM_KEY: _checksum(rule, state)}
+        numbers = {VERSION_KEY: VERSION, CHECKSUM_KEY: started << 32 | _checksum(rule, state)}
         entries = {key: torch.tensor(number, device="cpu") for key, number in numbers.items()}
     return entries | {key: state[key] for key in state.keys() & {BUFFER_AVERAGES}}
 
@@ -41,7 +44,7 @@ def filled_stamps(ours: Contents, states: Iterable[Any]) -> dict[int, Stamp]:
     if not (own and any(id(x) in own for state in states for x in _tensors(state).values())):
         return {}
     version = private.need("version", "loading into the optimizer's own state dict").__get__
-    return {key: x for key, x in ours.stamps.items() if version(x[CHECKSUM_KEY])}
+    return {key: x for key, x in ours.notes.stamps.items() if version(x[CHECKSUM_KEY])}
 
 
 def is_leftover(param: Tensor, found: State, live: State) -> bool:
@@ -53,22 +56,38 @@ def is_leftover(param: Tensor, found: State, live: State) -> bool:
     return is_live and not param.requires_grad
 
 
-def as_saved(rule: Rule, found: State, live: State, filled: Stamp | None, group: Group) -> State:
-    """A parameter's state as it was saved, without the checksum; or an error if part is lost."""
+class Arrival(NamedTuple):
+    """One parameter's entry in a checkpoint.
+
+    Attributes:
+        state: As it was saved, without the checksum.
+        is_whole: Whether the checksum shows that no key has gone since it was saved.
+        started: How many parameters had momentum when it was saved, or 0 if that is not known.
+    """
+
+    state: State
+    is_whole: bool = False
+    started: int = 0
+
+
+def as_saved(rule: Rule, found: State, live: State, filled: Stamp | None, group: Group) -> Arrival:
+    """Read a parameter's stamp. Raises if the loader has cast or dropped some of its state."""
     # `set_state_dict` leaves out frozen parameters and, if flattened, the keys that are not live.
     is_left_out = not found
     found = (filled or {}) | (found or live)
     saved = found.pop(CHECKSUM_KEY, None)
-    if is_left_out or saved is None or saved.dtype != torch.int64:  # torch's optimizers cast it
-        return found
+    if saved is None or saved.dtype != torch.int64:  # torch's optimizers cast it
+        return Arrival(found)
+    started, checksum = divmod(int(saved), 2**32)
+    is_whole = checksum == _checksum(rule, found)
     poured = filled or (live and live.keys() <= found.keys())
-    if not poured or int(saved) in (_checksum(rule, found), _checksum(rule, live)):
-        return found
+    if is_whole or is_left_out or not poured or checksum == _checksum(rule, live):
+        return Arrival(found, is_whole, started)
     # A full state dict arrives whole, in new tensors, with the template's own left beside them.
     arrived = {key: x for key, x in found.items() if x is not _tensors(live).get(key)}
     for state in (arrived, {key: x for key, x in arrived.items() if key != BUFFER_AVERAGES}):
-        if int(saved) == _checksum(rule, state):
-            return state
+        if checksum == _checksum(rule, state):
+            return Arrival(state, True, started)
     raise _lost(group)
 
 

@@ -5,7 +5,14 @@ serves ZeroRedundancyOptimizer, and `fsdp` both kinds of FSDP.
 """
 
 from inertial.optim.hosts.callers import checkpoint_is_calling
-from inertial.optim.hosts.fsdp import drop_gathered_weights
+from inertial.optim.hosts.fsdp import check_flattened, drop_gathered_weights, is_flattened
 from inertial.optim.hosts.zero import Zero, enclosing_zero
 
-__all__ = ["Zero", "checkpoint_is_calling", "drop_gathered_weights", "enclosing_zero"]
+__all__ = [
+    "Zero",
+    "check_flattened",
+    "checkpoint_is_calling",
+    "drop_gathered_weights",
+    "enclosing_zero",
+    "is_flattened",
+]
