@@ -63,11 +63,10 @@ class Average:
             )
 
     def _live_buffers(self) -> dict[str, Tensor]:
-        modules = {name: owner() for name, owner in self._owners.items()}
+        """The tracked buffers. One whose module has been dropped is as its average left it."""
         return {
-            name: getattr(module, name.rpartition(".")[2])
-            for name, module in modules.items()
-            if module is not None
+            name: getattr(owner(), name.rpartition(".")[2], self.buffers[name][AVERAGE])
+            for name, owner in self._owners.items()
         }
 
     def prepare_swap(self, optimizer: Optimizer) -> tuple[Callable[[], None], Callable[[], None]]:
