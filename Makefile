@@ -26,4 +26,6 @@ $(BIN)/pip:
 
 .venv/%.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[$*]"
+	@# Only two files of it are read, as references. Its torchvision may not suit this torch.
+	$(if $(filter demo,$*),,$(INSTALL) --no-deps timm)
 	touch $@

@@ -175,7 +175,7 @@ def trained(kind, steps=1, shapes=SHAPES):
         (optim.SGD, trained(optim.QHM), "not SGD's"),
         (optim.QHM, trained(torch.optim.RMSprop), "not QHM's.*like RMSprop's"),
         (optim.AdamW, lambda: nn.Linear(2, 2).state_dict(), "not an optimizer's"),
-        (optim.AdamW, from_the_future, "format version 2.*upgrade"),
+        (optim.AdamW, from_the_future, "format version 3.*upgrade"),
     ],
 )
 def test_the_wrong_checkpoint_is_refused_by_name_and_changes_nothing(kind, saved, message):
@@ -193,7 +193,7 @@ def test_state_dict_hooks():
     ours.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
     ours.register_load_state_dict_post_hook(events.append)
     saved = ours.state_dict()
-    assert saved["wrapped"]["state"][0]["format_version"] == 1
+    assert saved["wrapped"]["state"][0]["format_version"] == 2
     ours.load_state_dict(saved)
     assert events == [ours]
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,6 @@ import torch
 from torch import nn
 
 from inertial import optim
-from inertial.engine import program_of, table
 from inertial.rules import Buffer, Scalar, maximum, minimum, rule, sign, sqrt, where
 from tests.optim.cases import (
     ADAMW,
@@ -256,7 +256,8 @@ def test_a_rule_cannot_take_a_name_that_kernels_use():
     params = make_params(None, torch.bfloat16)
     ours = optim.Adam(params, state_bits=8, ema_decay=0.9, max_grad_norm=1.0)
     taken = {
-        *table.columns(program_of(ours._algorithm, ours.param_groups[0], params[0], {}).update),
+        *re.findall(r"(?:load|store)\((\w+)\[", ours.kernel(params[0])),
+        *("size", "row_length", "key", "first", "sums", "stack_0"),
         *train(ours, 1).state_dict()["state"][0],
     }
     for name in taken - ours.rule.state.keys():

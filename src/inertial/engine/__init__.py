@@ -1,40 +1,48 @@
-"""Applies any rule to many tensors. docs/architecture.md is the tour."""
+"""Applies any rule to many tensors. docs/architecture.md is the tour.
+
+Each folder uses only those after it: step, state, backends, params, programs, formats, tracing.
+"""
 
 from inertial._extras import require
 
 require("torch", extra="torch")
 
-from torch.distributed.tensor import DTensor
-
 from inertial.engine import private
-from inertial.engine.choice import check_backend, check_differentiable
-from inertial.engine.clipping import ClipRecord
-from inertial.engine.inspection import (
-    choose_backends,
-    decoded_state,
-    group_of,
-    loaded_state,
-    memory_order,
-    program_of,
-    sharing_memory,
-    starting_state,
+from inertial.engine.backends import Choice, check_backend, check_differentiable
+from inertial.engine.params import (
+    DTensor,
+    State,
+    check_widths,
+    has_float64,
+    local,
+    on_shard,
+    world_size,
 )
-from inertial.engine.intake import is_averaged, naming
-from inertial.engine.norm import GRADIENTS, world_size
-from inertial.engine.options import Group
-from inertial.engine.precision import check_widths
-from inertial.engine.program import AVERAGE, AVERAGE_PRIMED
-from inertial.engine.site import local, on_shard
+from inertial.engine.programs import AVERAGE, AVERAGE_PRIMED, next_average
 from inertial.engine.state import (
     VERSION,
     VERSION_KEY,
     MismatchError,
-    State,
+    assign_weight,
     has_started,
     stored_format,
 )
-from inertial.engine.stepper import Stepper
-from inertial.engine.task import Algorithm, Choice
+from inertial.engine.step import (
+    GRADIENTS,
+    Stepper,
+    advance_groups,
+    choose_backends,
+    decoded_state,
+    group_of,
+    is_averaged,
+    loaded_state,
+    looks_across_weights,
+    memory_order,
+    naming,
+    program_of,
+    starting_state,
+)
+from inertial.engine.tracing import Algorithm, Group
 
 __all__ = [
     "AVERAGE",
@@ -44,28 +52,31 @@ __all__ = [
     "VERSION_KEY",
     "Algorithm",
     "Choice",
-    "ClipRecord",
     "DTensor",
     "Group",
     "MismatchError",
     "State",
     "Stepper",
+    "advance_groups",
+    "assign_weight",
     "check_backend",
     "check_differentiable",
     "check_widths",
     "choose_backends",
     "decoded_state",
     "group_of",
+    "has_float64",
     "has_started",
     "is_averaged",
     "loaded_state",
     "local",
+    "looks_across_weights",
     "memory_order",
     "naming",
+    "next_average",
     "on_shard",
     "private",
     "program_of",
-    "sharing_memory",
     "starting_state",
     "stored_format",
     "world_size",

@@ -1,14 +1,17 @@
 """The few machine-level operations that Numba's Python lacks. Addresses are plain integers."""
 
 import ctypes
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
-from numba import cfunc, njit, types
+from numba import cfunc, config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+CAN_COMPILE = not config.DISABLE_JIT
 WORD = ir.IntType(64)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,7 +19,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def compile_function(function: Callable[..., None]) -> Any:
     """Compile a function of integers to machine code, with a C entry point at `.address`."""
     arguments = [types.int64] * function.__code__.co_argcount
-    return cfunc(types.void(*arguments), error_model="numpy")(function)
+    compile_it = cfunc(types.void(*arguments), error_model="numpy")
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or not threading.main_thread().is_alive()
+    ):
+        return compile_it(function)
+    # Signal handlers run on the main thread, and LLVM's callbacks would swallow what they raise.
+    with ThreadPoolExecutor(1) as elsewhere:
+        return elsewhere.submit(compile_it, function).result()
 
 
 def helper(function: Function) -> Function:
@@ -28,6 +39,20 @@ def helper(function: Function) -> Function:
 def address_of(function: Any) -> int:
     """The entry point of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def python_api(name: str) -> int:
+    """The entry point of a function of Python's own C interface."""
+    return address_of(getattr(ctypes.pythonapi, name))
+
+
+def _floats(_: Any, address: Any) -> Any:
+    """The 64-bit floats from an address on, to be indexed."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], ir.DoubleType().as_pointer())
+
+    return types.CPointer(types.float64)(types.int64), emit
 
 
 def _words(_: Any, address: Any) -> Any:
@@ -69,4 +94,5 @@ def _take_ticket(_: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-words, scratch, call, take_ticket = map(intrinsic, (_words, _scratch, _call, _take_ticket))
+words, floats, scratch = map(intrinsic, (_words, _floats, _scratch))
+call, take_ticket = map(intrinsic, (_call, _take_ticket))

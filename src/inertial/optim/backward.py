@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from inertial.engine import Algorithm, Group, State, Stepper, local, private, world_size
+from inertial.engine import (
+    Algorithm,
+    Group,
+    State,
+    Stepper,
+    advance_groups,
+    local,
+    private,
+    world_size,
+)
 from inertial.optim.interrupts import finish
 
 _INSTEAD = "Call loss.backward() and then optimizer.step() instead"
@@ -68,6 +77,7 @@ class BackwardStepper:
         _Backward([param for _, param in members.values()], update).run(loss)
         for _, param in list(members.values()):  # those that waited or got no gradient
             update(param)
+        advance_groups(self._algorithm, groups)
 
 
 class _Backward:

@@ -16,7 +16,6 @@ from inertial.engine import (
     GRADIENTS,
     Algorithm,
     Choice,
-    ClipRecord,
     Group,
     State,
     Stepper,
@@ -27,6 +26,7 @@ from inertial.engine import (
 )
 from inertial.optim import backward, checkpoint, hosts, rows
 from inertial.optim.average import Average
+from inertial.optim.clipping import ClipRecord
 from inertial.optim.interrupts import finish
 from inertial.optim.ranges import COMMON, Range, check_group, is_sequence, numbers_of
 from inertial.optim.wrappers import (
@@ -195,7 +195,7 @@ class FusedOptimizer(Optimizer):
             had_state = bool(self.state)  # then this is no checkpoint's dummy step
             norm = self._stepper.step(self.param_groups, self.state, self.gradients, only_sets_up)
             if norm is not None:
-                self._clipping.note(norm)
+                self._clipping.note(norm, self._stepper.tally)
             if self._average.tracks_buffers and (had_state or not only_sets_up()):
                 self._average.update_buffers(self, norm)
         return loss

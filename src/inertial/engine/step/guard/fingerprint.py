@@ -1,0 +1,221 @@
+"""One compiled call that compares all that a step is about to use with what was planned for.
+
+Asking torch from Python takes longer than a small model's whole update, above all with the cold
+caches of a real training loop. This asks through Python's C interface and DLPack's, which torch
+publishes for the purpose. It reads none of torch's own structures.
+
+The identity, class, layout and address of a parameter's tensors are mixed into a 64-bit
+fingerprint. A change to any one word changes it for certain. Changes to several cancel with a
+chance of about 2⁻⁶⁴.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+from inertial.engine import native, private
+from inertial.engine.native import call, compile_function, helper, python_api, scratch, words
+from inertial.engine.params import DTensor
+
+# What a check can find: that the plan is void; that a weight has a new address, or a gradient lies
+# where one was; that a parameter has its first gradient; that others have gradients than last time.
+CHANGED, MOVED, ARRIVED, PRESENCE = 1, 2, 4, 8
+# A slot's flags: its task trains; it runs even without a gradient; it is a parameter listed again;
+# its fingerprints are yet to be taken; its gradient has no plain memory.
+TRAINS, IDLES, REPEATED, FRESH, OPAQUE = 1, 2, 4, 8, 16
+# A slot's row. NAMES is the address of a tuple of the state's keys that matter.
+PARAM, FLAGS, NAMES, GRAD_BYTES, GRAD_PRINT, STATE_PRINT, ROW = range(7)
+# The header of a call: the findings so far, sizes and addresses, and two constants.
+FOUND, SLOTS, ROWS, GRAD_ADDRESSES, WEIGHT_ADDRESSES, SPAN_COUNT, SPANS = range(7)
+_DESCRIBE, _SHARD_OF = 7, 8
+
+_DATA, _DEVICE, _RANK_AND_DTYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)  # DLTensor's words
+_LIST_ITEM, _APPEND, _TUPLE_ITEM, _TUPLE_SIZE, _LOOK_UP, _NEXT_ITEM, _IS_SUBTYPE, _TYPE_OF = map(
+    python_api,
+    (
+        *("PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyTuple_Size"),
+        *("PyDict_GetItemWithError", "PyDict_Next", "PyType_IsSubtype", "PyObject_Type"),
+    ),
+)
+_CALL, _AS_INTEGER, _RELEASE, _HAS_FAILED, _CLEAR_ERROR = map(
+    python_api,
+    ("PyObject_CallOneArg", "PyLong_AsLongLong", "Py_DecRef", "PyErr_Occurred", "PyErr_Clear"),
+)
+_METHODS = (
+    *(torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes),
+    *(torch.Tensor.storage_offset, torch.Tensor.is_neg),
+    getattr(torch.Tensor.is_sparse, "__get__"),  # noqa: B009  (typed as the bool that it gives)
+)
+_STORAGE_OF, _NBYTES, _OFFSET, _IS_NEG, _IS_SPARSE = map(id, _METHODS)
+_NONE, _TENSOR, _DTENSOR = map(id, (None, torch.Tensor, DTensor))
+_LOW_BITS = 0xFFFFFFFF  # of a C function's `int`
+
+
+def _describe_function() -> int:
+    """`dltensor_from_py_object_no_sync`, the sixth word of DLPack 1's exchange table, or 0."""
+    if (capsule := private.find("dlpack_table")) is None:
+        return 0
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    is_version_1 = ctypes.c_uint32.from_address(table).value == 1
+    return ctypes.c_int64.from_address(table + 5 * 8).value if is_version_1 else 0
+
+
+@helper
+def _mix(fingerprint: int, word: int) -> int:
+    mixed = (fingerprint ^ word) * 0x2545F4914F6CDD1D
+    return mixed ^ (mixed >> 32 & _LOW_BITS)
+
+
+@helper
+def _ask(method: int, owner: int) -> int:
+    """`int(method(owner))`. That may run Python code, and so a signal's handler, so an error stays
+    set for our caller to raise."""
+    result = 0 if call(_HAS_FAILED, (0,)) else call(_CALL, (method, owner))
+    number = call(_AS_INTEGER, (result,)) if result else -1
+    call(_RELEASE, (result,))
+    return int(number)
+
+
+@helper
+def _describe(header: Any, thing: int, flags: int, pins: int, answer: int) -> int:
+    """Mix an object's class, and its layout if it is a tensor, into the first word of `answer`.
+
+    Returns its address: 1 if it has no memory, and -1 if DLPack cannot describe it. The second word
+    gets the bytes in an element. If `pins` is given, the tensor is added to it and its id mixed in.
+    """
+    kind, place = call(_TYPE_OF, (thing,)), scratch()
+    call(_RELEASE, (kind,))
+    mixed, address = _mix(words(answer)[0], kind), -1
+    if kind == _TENSOR or call(_IS_SUBTYPE, (kind, _TENSOR)) & 1:
+        if pins:
+            call(_APPEND, (pins, thing))
+            if kind != _TENSOR and call(_IS_SUBTYPE, (kind, _DTENSOR)) & 1:
+                mixed, thing = _mix(mixed, thing), call(_CALL, (header[_SHARD_OF], thing))
+                call(_RELEASE, (thing,))
+            mixed = _mix(mixed, thing)
+        # DLPack takes most of a millisecond to refuse a sparse tensor.
+        if (flags & OPAQUE and _ask(_IS_SPARSE, thing)) or call(_HAS_FAILED, (0,)):
+            pass
+        elif call(header[_DESCRIBE], (thing, place)) & _LOW_BITS:
+            call(_CLEAR_ERROR, (0,))
+        else:
+            view = words(place)
+            mixed = _mix(_mix(mixed, view[_DEVICE]), view[_RANK_AND_DTYPE])
+            for dim in range(view[_RANK_AND_DTYPE] & _LOW_BITS):
+                mixed = _mix(_mix(mixed, words(view[_SHAPE])[dim]), words(view[_STRIDES])[dim])
+            address = view[_DATA] + view[_BYTE_OFFSET] if view[_DATA] else 1
+            words(answer)[1] = view[_RANK_AND_DTYPE] >> 43 & 0x1F  # bits / 8
+    words(answer)[0] = mixed
+    return address
+
+
+@helper
+def _examine(header: Any, grad: int, address: int, size: int, itemsize: int) -> int:
+    """For a gradient at a new address: `is_ordinary`, `fits_storage`, and that nothing overlaps."""
+    if address <= 1:
+        return CHANGED
+    storage = call(_CALL, (_STORAGE_OF, grad))
+    room = _ask(_NBYTES, storage)
+    call(_RELEASE, (storage,))
+    if _ask(_OFFSET, grad) * itemsize + size > room or _ask(_IS_NEG, grad):
+        return CHANGED
+    low, high, spans = 0, header[SPAN_COUNT], words(header[SPANS])
+    while low < high:  # how many written spans begin before its end
+        middle = (low + high) >> 1
+        if spans[middle] < address + size:
+            low = middle + 1
+        else:
+            high = middle
+    return MOVED if low and spans[header[SPAN_COUNT] + low - 1] > address else 0
+
+
+def _check(address: int, params: int, grads: int, states: int, pins: int) -> None:
+    header, answer, cursor = words(address), scratch(), scratch()
+    grad_addresses, weight_addresses = (
+        words(header[GRAD_ADDRESSES]),
+        words(header[WEIGHT_ADDRESSES]),
+    )
+    words(cursor)[0] = 0
+    for slot in range(header[SLOTS]):
+        row = words(header[ROWS] + 8 * ROW * slot)
+        param, grad, flags = (
+            call(_LIST_ITEM, (params, slot)),
+            call(_LIST_ITEM, (grads, slot)),
+            row[FLAGS],
+        )
+        has_grad = grad != _NONE and not flags & REPEATED
+        if param != row[PARAM]:
+            header[FOUND] |= CHANGED
+        if has_grad != (grad_addresses[slot] != 0):
+            header[FOUND] |= PRESENCE
+        if not has_grad:
+            grad_addresses[slot] = 0
+        elif not flags & TRAINS:
+            grad_addresses[slot] = 1
+            header[FOUND] |= ARRIVED
+        else:
+            words(answer)[0] = 0
+            found = _describe(header, grad, flags, 0, answer)
+            if flags & FRESH:
+                row[GRAD_PRINT] = words(answer)[0]
+            elif row[GRAD_PRINT] != words(answer)[0]:
+                header[FOUND] |= CHANGED
+            elif found != grad_addresses[slot] and row[GRAD_BYTES]:
+                header[FOUND] |= _examine(header, grad, found, row[GRAD_BYTES], words(answer)[1])
+            grad_addresses[slot] = found
+        if not (flags & IDLES or (has_grad and flags & TRAINS)):
+            continue
+        if header[FOUND] & CHANGED or call(_HAS_FAILED, (0,)):
+            header[FOUND] |= CHANGED
+            return
+
+        # States are usually in the parameters' order, and hashing a tensor is slow.
+        position = words(cursor)[0]
+        if (
+            call(_NEXT_ITEM, (states, cursor, cursor + 8, cursor + 16)) & 1
+            and words(cursor)[1] == param
+        ):
+            state = words(cursor)[2]
+        else:
+            state, words(cursor)[0] = call(_LOOK_UP, (states, param)), position
+        words(answer)[0] = 0
+        if state:
+            call(_APPEND, (pins, state))
+            for at in range(call(_TUPLE_SIZE, (row[NAMES],))):
+                failed = call(_HAS_FAILED, (0,))
+                value = (
+                    0 if failed else call(_LOOK_UP, (state, call(_TUPLE_ITEM, (row[NAMES], at))))
+                )
+                if value:
+                    found = _describe(header, value, flags, pins, answer)
+                    words(answer)[0] = _mix(_mix(words(answer)[0], found), _mix(value, at))
+        found = _describe(header, param, flags, pins, answer)
+        if flags & FRESH:
+            row[STATE_PRINT], row[FLAGS] = words(answer)[0], flags & ~FRESH
+        elif row[STATE_PRINT] != words(answer)[0] or call(_HAS_FAILED, (0,)):
+            header[FOUND] |= CHANGED
+            return
+        elif found != weight_addresses[slot]:
+            header[FOUND] |= MOVED
+        weight_addresses[slot] = found
+
+
+@cache
+def compiled_check() -> Any:
+    """`check(header_address, params, grads, states, pins)`, or None where it cannot be had.
+
+    Its `constants` end the header.
+    """
+    shard = private.find("shard")
+    if not (native.CAN_COMPILE and (describe := _describe_function())):
+        return None
+    compiled = compile_function(_check)
+    # PYFUNCTYPE keeps the interpreter lock, which these calls need, and raises what they leave set.
+    signature = ctypes.PYFUNCTYPE(None, ctypes.c_int64, *[ctypes.py_object] * 4)
+    function: Any = signature(compiled.address)
+    function.needs = compiled, shard and shard.__get__
+    function.constants = describe, id(function.needs[1])
+    return function

@@ -1,0 +1,1 @@
+from tests.optim.fixtures import *  # noqa: F403
