@@ -1,0 +1,1 @@
+"""`tune` beside grids of full runs, and `diagnose` beside other ways to measure sharpness."""
