@@ -20,6 +20,11 @@ def gpt_constant(data: Path | None) -> Task:
     return Task(models.GPT(1, 48, 16), characters(data, 300), gpt_adamw)
 
 
+def gpt_long(data: Path | None) -> Task:
+    """Twice as long as the default budget."""
+    return Task(models.GPT(1, 32, 16), characters(data, 2000), gpt_adamw, True, max_grad_norm=1.0)
+
+
 def lora(data: Path | None) -> Task:
     """A GPT is trained on the text, and then adapted in bf16 to read it backwards."""
     model = models.GPT(1, 32, 16)
@@ -147,7 +152,8 @@ def next_letter(data: Path | None) -> Task:
 
 
 OPEN = (
-    *(gpt, gpt_constant, lora, lstm, mlp, long_run, short_run, cnn, residual, two_optimizers),
+    *(gpt, gpt_constant, gpt_long, lora, lstm),
+    *(mlp, long_run, short_run, cnn, residual, two_optimizers),
     *(photograph, denoising, factorization, contrastive),
     *(large_batch, full_logistic, full_sgd, full_adam),
 )
