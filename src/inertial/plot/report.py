@@ -1,7 +1,7 @@
 """One self-contained HTML page: a title, sections of text and a figure."""
 
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from io import BytesIO
 from os import PathLike
@@ -69,11 +69,6 @@ def run_on_map(
     ax: Axes | None = None,
 ) -> Axes:
     """The stability map of a run's sharpest direction, with the run marked."""
-    if curvature <= 0:
-        ax = axes(ax)
-        ax.text(0.5, 0.5, "No upward curvature, and so no stability limit", ha="center")
-        ax.set_axis_off()
-        return ax
     settings = {"this run": (lr, momentum)} if lr > 0 else {}
     ax = stability_map(curvature, curvature, method, settings=settings, variance=variance, ax=ax)
     # The best setting for one direction alone would read as advice for the whole model.
@@ -84,4 +79,16 @@ def run_on_map(
             line.set_label("limit without noise")
     ax.legend(loc="upper left", **LEGEND)
     ax.set_title("The sharpest direction")
+    return ax
+
+
+def share_bars(shares: Mapping[str, float], ax: Axes | None = None) -> Axes:
+    """The parameters that hold most of the sharpest direction. `shares` has the largest first."""
+    names = list(shares)[:8]
+    ax = axes(ax)
+    ax.barh(range(len(names)), [shares[name] for name in names])
+    labels = [name if name.isprintable() else repr(name) for name in names]
+    ax.set_yticks(range(len(names)), labels, parse_math=False)
+    ax.invert_yaxis()
+    ax.set(xlabel="share of the direction", title="Where the sharpest direction lies")
     return ax

@@ -10,8 +10,9 @@ from inertial.plot._style import LEGEND, axes, series
 
 
 def trial_losses(
-    trials: Iterable[tuple[float, float, int, float]],
+    trials: Iterable[tuple[float, float | None, int, float]],
     advised_lr: float,
+    lr_range: tuple[float, float],
     start_loss: float,
     *,
     ax: Axes | None = None,
@@ -22,7 +23,7 @@ def trial_losses(
     """
     ladders = defaultdict(list)
     for lr, momentum, steps, loss in sorted(trials):
-        ladders[steps, momentum].append((lr, loss))
+        ladders[steps, momentum or 0].append((lr, loss))
     lowest = min(loss for ladder in ladders.values() for _, loss in ladder)
     ceiling = max(start_loss, lowest) + 2 * max(abs(start_loss - lowest), abs(lowest) / 10)
 
@@ -38,6 +39,7 @@ def trial_losses(
         top = ax.get_xaxis_transform()
         ax.plot(lost, [1] * len(lost), "kx", transform=top, clip_on=False, label="diverged")
     ax.axhline(start_loss, color="0.5", linestyle=":", label="loss at the start")
+    ax.axvspan(*lr_range, color="0.9", zorder=0, label="about as good")
     ax.axvline(advised_lr, color="black", linestyle="--", label=f"advice: {advised_lr:.3g}")
     ax.set(xscale="log", xlabel="peak learning rate", ylabel="loss at the trial's end")
     ax.legend(**LEGEND)

@@ -38,6 +38,8 @@ class Section:
 
 
 class Summary(ABC):
+    """A result that prints itself, shows itself in a notebook and saves itself as a page."""
+
     @abstractmethod
     def _title(self) -> str: ...
 
@@ -63,6 +65,10 @@ class Summary(ABC):
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"{_tags('h2', [self._title()])}{sections}</div>"
         )
+
+
+def settings_in_words(lr: float, momentum: float | None) -> str:
+    return f"learning rate {lr:.3g}" + ("" if momentum is None else f" and momentum {momentum:.3g}")
 
 
 def _tags(tag: str, texts: Sequence[Any]) -> str:
