@@ -38,13 +38,16 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
-def test_the_rule_in_the_manual_is_torchs_rmsprop_on_the_fused_kernels():
+def test_the_rules_in_the_manual_are_right_and_run_on_the_fused_kernels():
     import torch
 
-    from tests.optim.cases import assert_close, make_params, snapshot, train
+    from tests.optim.cases import assert_close, make_params, params_of, snapshot, train
 
-    ours = train(run_page(ROOT / "docs/rules.md")["RMSprop"](make_params(), momentum=0.9), 5)
-    theirs = train(torch.optim.RMSprop(make_params(), momentum=0.9), 5)
-    expected = [{k: v for k, v in entry.items() if k != "step"} for entry in snapshot(theirs)]
-    assert_close(snapshot(ours), expected)
+    page = run_page(ROOT / "docs/rules.md")
+    ours = train(page["Adamax"](make_params()), 5)
+    assert_close(snapshot(ours), snapshot(train(torch.optim.Adamax(make_params()), 5)))
     assert {choice.backend for choice in ours.backends().values()} == {"numba"}
+
+    moved = params_of(train(page["NormalizedSGD"](make_params(), lr=0.5), 1))
+    lengths = [(new - old).norm().item() for new, old in zip(moved, make_params(), strict=True)]
+    assert lengths == pytest.approx([0.5] * 3, rel=1e-5)

@@ -64,6 +64,12 @@ CASES = {
     "lion-ema": Case(optim.Lion, BF16, {"ema_decay": 0.9}),
     "qhm-torch": Case(optim.QHM, options={"state_bits": 8, "backend": "torch"}),
 }
+METHODS = {
+    "prodigy": Case(optim.Prodigy, options={"d0": 1e-2, "d_coef": 300.0}),
+    "lamb": Case(optim.LAMB),
+    "lars": Case(optim.LARS, options={"momentum": 0.9, "weight_decay": 0.1, "trust_coeff": 0.5}),
+    "schedule-free": Case(optim.AdamWScheduleFree, BF16),
+}
 
 
 def world_mesh():

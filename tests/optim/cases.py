@@ -11,6 +11,13 @@ from torch import nn
 from inertial import optim
 
 
+def started(optimizer):
+    """The optimizer, in train mode if it has modes."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 class Case(NamedTuple):
     name: str
     options: dict
@@ -20,7 +27,8 @@ class Case(NamedTuple):
 
     def ours(self, params, target=None, **extras):
         backend = target.backend if target else None
-        return getattr(optim, self.name)(params, **{"backend": backend, **self.options, **extras})
+        options = {"backend": backend, **self.options, **extras}
+        return started(getattr(optim, self.name)(params, **options))
 
     def torchs(self, params):
         return getattr(torch.optim, self.name)(params, **self.options)
@@ -31,6 +39,7 @@ DAMPED = Case("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.4, "weight_dec
 ADAMW = Case("AdamW", {"lr": 0.01})
 NADAM = Case("NAdam", {"lr": 0.01, "weight_decay": 0.1})
 ADEMAMIX = Case("AdEMAMix", {"lr": 0.01, "betas": (0.8, 0.9, 0.99), "alpha_warmup": 3})
+SCHEDULE_FREE = Case("AdamWScheduleFree", {"lr": 0.05, "warmup_steps": 2})
 LION = Case("Lion", {"lr": 0.01, "weight_decay": 0.1})
 TORCH_CASES = [
     Case("SGD", {"lr": 0.05}),
@@ -47,6 +56,11 @@ CASES = [
     LION,
     Case("QHM", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
     ADEMAMIX,
+    SCHEDULE_FREE,
+    Case("SGDScheduleFree", {"lr": 0.05, "weight_decay": 0.1}),
+    Case("Prodigy", {"d0": 1e-2, "d_coef": 30.0}),
+    Case("LAMB", {"lr": 0.01, "max_grad_norm": None}),
+    Case("LARS", {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.1, "trust_coeff": 0.02}),
 ]
 
 

@@ -66,6 +66,7 @@ OPTIONS = {
             **COMMON,
             "betas": BETAS.map(lambda pair: (*pair, 0.99)),
             "alpha_warmup": st.sampled_from([None, 3]),
+            "beta3_warmup": st.sampled_from([None, 3]),
         }
     ),
 }

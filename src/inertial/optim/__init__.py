@@ -13,22 +13,30 @@ from inertial.optim import recipes
 from inertial.optim.adaptive import AdEMAMix, RAdam, RMSprop
 from inertial.optim.base import Extras, FusedOptimizer
 from inertial.optim.classes import QHM, SGD, Adam, AdamW, Lion, NAdam
+from inertial.optim.layerwise import LAMB, LARS
 from inertial.optim.memory import memory_report
+from inertial.optim.prodigy import Prodigy
 from inertial.optim.ranges import Range
+from inertial.optim.schedule_free import AdamWScheduleFree, SGDScheduleFree
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "QHM",
     "SGD",
     "AdEMAMix",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Extras",
     "FusedOptimizer",
     "Lion",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Range",
+    "SGDScheduleFree",
     "memory_report",
     "recipes",
 ]

@@ -1,6 +1,6 @@
 """The update maths, each written once, in ordinary arithmetic and a few NumPy functions."""
 
-from numpy import maximum, minimum, sign, sqrt, where
+from numpy import log, maximum, minimum, sign, sqrt, where
 
 from inertial.rules.momentum import average
 from inertial.rules.reductions import global_sum, tensor_sum, whole
@@ -27,6 +27,7 @@ __all__ = [
     "Value",
     "average",
     "global_sum",
+    "log",
     "maximum",
     "minimum",
     "rule",

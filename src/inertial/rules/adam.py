@@ -16,7 +16,7 @@ from inertial.rules import (
 
 def largest_mean(state: Namespace, options: Namespace) -> Value:
     """By Cauchy-Schwarz, |m| ≤ 7.3√v at the default betas. With β₁² ≥ β₂ there is no bound."""
-    beta1, beta2 = options.betas
+    beta1, beta2 = options.betas[:2]
     slack = maximum(1 - beta1**2 / maximum(beta2, 1e-12), 1e-12)
     return (1 - beta1) / sqrt((1 - beta2) * slack) * sqrt(state.exp_avg_sq)
 

@@ -2,9 +2,7 @@
 
 import math
 
-from numpy import log
-
-from inertial.rules import Buffer, Namespace, Update, Value, average, minimum, rule, sqrt
+from inertial.rules import Buffer, Namespace, Update, Value, average, log, minimum, rule, sqrt
 from inertial.rules.adam import MEAN, SQUARE, decayed, scaling
 
 

@@ -36,14 +36,15 @@ def rmsprop(weight: Value, grad: Value, state: Namespace, options: Namespace) ->
     if options.weight_decay:
         grad = grad + options.weight_decay * weight
     spread = average(state.square_avg, grad * grad, alpha)
-    kept = {"square_avg": spread}
+    kept = {"step": state.step, "square_avg": spread}  # torch's class needs the count
     if options.centered:
         kept["grad_avg"] = average(state.grad_avg, grad, alpha)
         # The new variance, in a form that rounding cannot make negative.
         spread = alpha * (variance(state) + (1 - alpha) * (grad - state.grad_avg) ** 2)
     direction = grad / (sqrt(spread) + options.eps)
-    lr = options.lr * (state.step > 0)  # so that the steps are counted, as torch's class expects
     if not options.momentum:
-        return gradient_descent(weight, direction, lr), kept
-    weight, velocity = heavy_ball(weight, direction, state.momentum_buffer, lr, options.momentum)
-    return weight, {**kept, "momentum_buffer": velocity}
+        return gradient_descent(weight, direction, options.lr), kept
+    weight, kept["momentum_buffer"] = heavy_ball(
+        weight, direction, state.momentum_buffer, options.lr, options.momentum
+    )
+    return weight, kept

@@ -103,8 +103,17 @@ def decoded_state(rule: Rule, param: Tensor, found: State) -> dict[str, Tensor]:
         elif stored := stored_format(found, name, spec):
             state[name] = geometry.spread(conformer.decode(found, stored), part)
     if param.dtype.itemsize == 2:
-        state["master_weight"] = geometry.spread(conformer.master_weight(found), part)
+        state["master_weight"] = master_weight(param, found)
     return state
+
+
+def master_weight(param: Tensor, found: State) -> Tensor:
+    """The weight in float32 or wider, with any bits that its state keeps. It may be no copy."""
+    if param.dtype.itemsize > 2:
+        return param.detach()
+    geometry = Geometry.of(param)
+    values = Conformer(geometry, loading=True).master_weight(found)
+    return geometry.spread(values, Part(geometry.compute_dtype))
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
