@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from inertial import optim
+from inertial import diagnose, optim
 from tests.optim.cases import (
     ADEMAMIX,
     CASES,
@@ -90,3 +90,34 @@ def test_ademamix_at_8_bits_stays_bounded_beside_an_outlier(outlier):
         weight.grad[:, 0] = outlier
         ours.step()
         assert (weight - before).abs().max() < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [
+        ("RMSprop", {"momentum": 0.5, "weight_decay": 20, "eps": 1e4}, 1),
+        ("RMSprop", {"centered": True, "eps": 1e4}, 1),
+        ("RAdam", {"betas": (0.9, 0.5), "weight_decay": 20}, 100),  # never rectified
+        ("RAdam", {"betas": (0.9, 0.8), "eps": 1e4}, 100),
+    ],
+)
+def test_diagnose_finds_the_edge_of_stability(name, options, steps):
+    """With a large eps and tiny weights, the scaling is frozen."""
+
+    def loss_of(model, _):
+        return (torch.tensor([10, 25]) * model[0] ** 2).sum()
+
+    def run(model, optimizer, count):
+        for _ in range(count):
+            optimizer.zero_grad()
+            loss_of(model, None).backward()
+            optimizer.step()
+        return loss_of(model, None)
+
+    for factor in (0.98, 1.02):
+        model = nn.ParameterList([torch.full((2,), 1e-100, dtype=torch.float64)])
+        optimizer = getattr(optim, name)(model.parameters(), 1e-6, **options)
+        start = run(model, optimizer, steps)
+        limit = diagnose(model, loss_of, [1.0], optimizer).max_lr
+        optimizer.param_groups[0]["lr"] = factor * limit
+        assert (run(model, optimizer, 600) > start) == (factor > 1)

@@ -176,7 +176,7 @@ def test_a_late_prodigy_group_joins_the_estimate():
     ours, theirs = run(optim.Prodigy), run(reference("Prodigy"))
     theirs.param_groups[1]["k"] = 9  # which it never reads
     assert_agree(ours, theirs)
-    with pytest.raises(ValueError, match="share one estimate of d, so d_coef cannot be 1.0 in one"):
+    with pytest.raises(ValueError, match=r"share one estimate of d, so d_coef cannot be 1\.0"):
         ours.add_param_group({"params": make_params(), "d_coef": 2})
 
 

@@ -72,7 +72,8 @@ class Prodigy(FusedOptimizer):
         elif isinstance(param_group, dict):
             first = self.param_groups[0]
             for name in _OF_THE_ESTIMATE:
-                if not np.array_equal(param_group.setdefault(name, first[name]), first[name]):
+                param_group.setdefault(name, first[name])
+                if not np.array_equal(param_group[name], first[name]):
                     raise ValueError(
                         f"all groups share one estimate of d, so {name} cannot be "
                         f"{first[name]} in one and {param_group[name]} in another"
