@@ -293,3 +293,15 @@ def test_a_parameter_that_never_trained_may_thaw_after_a_load(tmp_path):
         pair[0].frozen.requires_grad_(True)
         train(*pair, range(2, 4))
     assert_same(snapshot(*second), snapshot(*first))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_loading_into_a_state_dict_that_has_no_state_yet_is_refused(tmp_path):
+    model, optimizer = CASES["fp32"].build()
+    train(model, optimizer, range(2))
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    _, fresh = CASES["fp32"].build()
+    fresh.load_state_dict(blank := fresh.state_dict())  # as accelerate does
+    dcp.load(blank, checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="before the optimizer had any state"):
+        fresh.load_state_dict(blank)

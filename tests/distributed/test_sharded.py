@@ -25,6 +25,7 @@ from tests.distributed.cases import (
     world_mesh,
 )
 from tests.distributed.ranks import on_ranks
+from tests.recipes import recipe_in
 
 
 def grid():
@@ -260,3 +261,27 @@ def test_fsdp2_computes_with_the_average_only_inside_ema_weights():
             seen.append(model(batch(0, 0)))
     assert_same(*outputs)
     assert not torch.equal(*outputs[0][:2])
+
+
+@on_ranks(2)
+def test_the_manuals_recipe_for_offloading():
+    pairs = []
+    for offloads in (True, False):
+        model = Net()
+        model.layers = [model.wide, model.head]
+        if offloads:
+            recipe = recipe_in("scaling.md", "CPUOffloadPolicy")
+            names = {"model": model, "optim": optim, "torch": torch}
+            exec(recipe, names)
+            optimizer = names["optimizer"]
+        else:
+            for module in (*model.layers, model):
+                fully_shard(module)
+            optimizer = optim.AdamW(model.parameters(), state_bits=8, max_grad_norm=1.0)
+        for step in range(2):
+            model(batch(step, dist.get_rank())).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert {x.backend for x in optimizer.backends().values()} == {"numba"}
+        pairs.append(snapshot(model, optimizer))
+    assert_same(*pairs)

@@ -1,4 +1,6 @@
 import copy
+import io
+import itertools
 import pickle
 from functools import partial
 from pathlib import Path
@@ -336,3 +338,14 @@ def test_keys_need_not_be_strings():
     ours.edit_rows(param, reset=[])
     assert ours.full_state(param)["step"] == 2
     assert_identical({key: train(ours, 1).state[param][key] for key in extra}, extra)
+
+
+def test_a_checkpoint_that_nobody_keeps_is_freed_while_it_is_copied():
+    file, shapes = io.BytesIO(), [(100, 100)] * 10
+    torch.save(train(ADAMW.ours(make_params(None, torch.bfloat16, shapes)), 1).state_dict(), file)
+    ours, size = ADAMW.ours(make_params(None, torch.bfloat16, shapes)), 6 * 100 * 100 * 10
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ours.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+    assert size <= max(itertools.accumulate(changes)) < 1.3 * size

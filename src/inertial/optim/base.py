@@ -324,15 +324,23 @@ class FusedOptimizer(Optimizer):
         hooks.move_to_end(__name__, last=False)
         return super().state_dict()
 
-    @not_compiled
-    @in_turn
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of ours, in any format, or of torch's. A wrong one changes nothing."""
+        # If the caller does not keep it either, each tensor is freed as soon as it is copied.
+        handed_over = [state_dict]
+        del state_dict
+        self._load(handed_over.pop)
+
+    @not_compiled
+    @in_turn
+    def _load(self, take: Callable[[], dict[str, Any]]) -> None:
         self._average.refuse_while_swapped("load_state_dict")
-        state_dict = state_dict.copy()
+        saved = take().copy()
         for hook in self._hooks.before_loading.values():
-            state_dict = hook(self, state_dict) or state_dict
-        loaded = checkpoint.read(self._contents(), state_dict)
+            saved = hook(self, saved) or saved
+        contents = self._contents()
+        saved = checkpoint.translated(contents, saved)
+        loaded = checkpoint.read(contents, saved)
         averages = self._average.fitted(loaded.buffer_averages)
 
         def commit() -> None:

@@ -6,7 +6,8 @@ torch's distributed tools.
 """
 
 from inertial.optim.checkpoint.contents import Contents, Notes
+from inertial.optim.checkpoint.groups import translated
 from inertial.optim.checkpoint.loading import Loaded, read, read_share
 from inertial.optim.checkpoint.saving import complete
 
-__all__ = ["Contents", "Loaded", "Notes", "complete", "read", "read_share"]
+__all__ = ["Contents", "Loaded", "Notes", "complete", "read", "read_share", "translated"]

@@ -20,11 +20,13 @@ class Notes:
 
     Attributes:
         stamps: Those of its latest state dict, by the parameter's id.
+        blank: If that had no state at all: its first group, and the list of indices in it.
         left_out: The frozen parameters whose momentum a distributed load may have dropped.
     """
 
     def __init__(self) -> None:
         self.stamps: dict[int, Stamp] = {}
+        self.blank: tuple[Group, list[int]] | None = None
         self.left_out: list[tuple[Group, Tensor]] = []
 
     def refuse_thawed(self, trains: Callable[[Tensor], bool]) -> None:

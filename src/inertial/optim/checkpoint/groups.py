@@ -25,7 +25,7 @@ OPTIONAL = {
 
 
 def translated(ours: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A state dict that has the optimizer's groups and parameters, put in its own terms."""
+    """A state dict in the optimizer's own terms. It shares only the values with `saved`."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"this is not an optimizer's state dict: its keys are {list(saved)[:5]}")
     if len(saved["param_groups"]) != len(ours.groups):
@@ -33,6 +33,7 @@ def translated(ours: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
             "loaded state dict has a different number of parameter groups: "
             f"{len(saved['param_groups'])}, not {len(ours.groups)}"
         )
+    template.check_not_blank(ours, saved)
     groups, found = [dict(group) for group in saved["param_groups"]], dict(saved["state"])
     for mine, theirs in zip(ours.groups, groups, strict=True):
         if len(theirs["params"]) != len(mine["params"]):

@@ -1,4 +1,4 @@
-"""Checks a state dict and converts it to the receiver's formats. Nothing here changes either."""
+"""Checks a state dict and converts it to the receiver's formats, without changing the receiver."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -33,8 +33,7 @@ class Loaded(NamedTuple):
 
 
 def read(ours: Contents, saved: Mapping[str, Any]) -> Loaded:
-    """Read a whole state dict, or raise if it does not fit."""
-    saved = translated(ours, saved)
+    """Read a `translated` state dict, or raise if it does not fit. It is emptied on the way."""
     loaded, saved_started = Loaded(read_groups(ours, saved), defaultdict(dict), {}, []), 0
     for param, arrival, averages in _read_states(ours, loaded.groups, saved):
         loaded.buffer_averages.update(averages)
@@ -71,6 +70,7 @@ def read_share(
     """
     everyones = ours._replace(groups=all_groups)
     saved = translated(everyones, saved)
+    found = dict(saved["state"])
     states = _read_states(everyones, read_groups(everyones, saved), saved)
     anyones_averages = {name: x for _, _, averages in states for name, x in averages.items()}
     index_of = {
@@ -82,7 +82,6 @@ def read_share(
         theirs | {"params": [index_of[param] for param in mine["params"]]}
         for mine, theirs in zip(ours.groups, saved["param_groups"], strict=True)
     ]
-    found = saved["state"]
     state = {index: found[index] for x in groups for index in x["params"] if found.get(index)}
     # Each saver kept them with one of its parameters, and this rank may have none of those.
     averages = (x[BUFFER_AVERAGES] for x in state.values() if BUFFER_AVERAGES in x)
@@ -92,8 +91,11 @@ def read_share(
 def _read_states(
     ours: Contents, groups: list[Group], saved: Mapping[str, Any]
 ) -> Iterator[tuple[Tensor, template.Arrival, dict[str, State]]]:
-    """Each parameter with its state, and any averages of buffers that were saved with it."""
-    found = dict(saved["state"])
+    """Each parameter with its state, and any averages of buffers that were saved with it.
+
+    Each is taken out of `saved`, so that only one is ever held twice.
+    """
+    found = saved["state"]
     stamps = template.filled_stamps(ours, found.values())
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
         rule, wholeness = ours.algorithm.rule_of(group), Wholeness(ours, group)

@@ -35,7 +35,9 @@ def complete(ours: Contents, packed: dict[str, Any]) -> None:
             rule, state = ours.algorithm.rule_of(group), states.get(index, {})
             stamp = stamps[id(param)] = template.stamp(rule, state, started)
             states[index] = packing.pack(rule, state, ours.is_flattened) | stamp
+    first = packed["param_groups"][0]
     ours.notes.stamps = stamps
+    ours.notes.blank = None if stamps or ours.is_template else (first, first["params"])
 
 
 def _count_started(ours: Contents) -> int:

@@ -102,6 +102,21 @@ def check_stateless(ours: list[Group], theirs: list[Group]) -> None:
             raise _lost(their)
 
 
+def check_not_blank(ours: Contents, saved: Mapping[str, Any]) -> None:
+    """Refuse the optimizer's own state dict from before it had state, if a loader has filled it.
+
+    Such a loader found nowhere to put the state, and has replaced only the groups' values.
+    """
+    if ours.notes.blank and not saved["state"]:
+        group, indices = ours.notes.blank
+        keeps_state = any(x.get("momentum", True) for x in saved["param_groups"])  # not plain SGD
+        if saved["param_groups"][0] is group and group["params"] is not indices and keeps_state:
+            raise MismatchError(
+                "this state dict was taken before the optimizer had any state, so none was loaded "
+                "into it. Give dcp.load the optimizer itself, or what get_state_dict returns"
+            )
+
+
 def _lost(group: Group) -> MismatchError:
     settings = ", ".join(f"{x}={group.get(x)}" for x in ("state_bits", "weight_bits", "ema_decay"))
     return MismatchError(
