@@ -11,7 +11,7 @@ def test_the_manuals_recipe_trains_as_the_stock_trainer_does(tmp_path):
     from sentence_transformers.sentence_transformer import losses, modules
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    words = "[UNK] a cat dog sits runs sleeps".split()
+    words = ["[UNK]", "a", "cat", "dog", "sits", "runs", "sleeps"]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     pairs = {"anchor": ["a cat", "a dog", "sits", "runs"], "positive": words[3:]}

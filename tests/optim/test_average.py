@@ -40,7 +40,7 @@ def fit(model, optimizer, step):
 def test_is_averaged_models_with_buffers_idle_weights_and_a_changing_decay(case, target):
     model = small_net(target.device)
     model[0].bias.requires_grad_(False)
-    ours = case.ours(model.parameters(), target, ema_decay=0.5)
+    ours = case.ours(model.parameters(), target, ema_decay=0.5, ema_warmup=False)
     ours.ema_track_buffers(model)
     theirs = AveragedModel(model, use_buffers=True)
     for step, decay in enumerate([0.5, 0.9, 0.0, 0.7, 0.7]):
@@ -169,7 +169,7 @@ def test_a_pruned_buffer_stops_the_step_until_it_is_tracked_again():
 
 def test_autocast_does_not_go_on_using_the_other_weights():
     model, inputs = nn.Linear(4, 4), torch.ones(4)
-    ours = train(optim.SGD(model.parameters(), lr=1, ema_decay=1.0), 2)
+    ours = train(optim.SGD(model.parameters(), lr=1, ema_decay=1.0, ema_warmup=False), 2)
     with torch.autocast("cpu"):
         live = model(inputs)
         with ours.ema_weights():
@@ -200,3 +200,64 @@ def test_a_distributed_checkpoint_saves_the_average_before_the_first_step():
         assert torch.equal(weights["weight"], before)
     assert state["state"]["weight"]["step"] == 0
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def averages_by_hand(history, decay):
+    average = history[0]
+    for n, values in enumerate(history[1:], 2):
+        kept = min(decay, (1 + n) / (10 + n))
+        average = {name: kept * average[name] + (1 - kept) * x for name, x in values.items()}
+    return average
+
+
+def floats_of(state_dict):
+    return {name: x.double() for name, x in state_dict.items() if x.is_floating_point()}
+
+
+def test_by_default_the_decay_warms_up_also_across_a_checkpoint_and_after_a_reset(target):
+    model, history = small_net(target.device), []
+
+    def make():
+        optimizer = NESTEROV.ours(model.parameters(), target, ema_decay=0.4)
+        optimizer.ema_track_buffers(model)
+        return optimizer
+
+    ours = make()
+    for step in range(10):
+        if step == 2:
+            saved, ours = through_disk(ours.state_dict()), make()
+            ours.load_state_dict(saved)
+        if step == 7:
+            ours.ema_reset()
+            history.clear()
+        fit(model, ours, step)
+        history.append(floats_of(model.state_dict()))
+        assert_close(floats_of(ours.ema_state_dict(model)), averages_by_hand(history, 0.4))
+
+
+def test_a_short_run_has_a_useful_average_at_a_high_decay():
+    def distance(**options):
+        weight = nn.Parameter(torch.ones(4))
+        ours = optim.SGD([weight], lr=0.05, ema_decay=0.999, **options)
+        for _ in range(150):
+            weight.grad = weight.detach().clone()
+            ours.step()
+        return ours.full_state(weight)["ema"].max()
+
+    assert distance() < 0.01 < 0.8 < distance(ema_warmup=False)
+
+
+def test_ema_warmup_belongs_to_the_optimizer_and_says_how_an_average_starts():
+    with pytest.raises(ValueError, match="ema_warmup= belongs to the optimizer"):
+        optim.SGD([{"params": make_params(), "ema_warmup": False}], ema_decay=0.9)
+    with pytest.raises(TypeError, match="True or False"):
+        optim.SGD(make_params(), ema_warmup=100)
+    plain, changed = (
+        train(optim.SGD(make_params(), 0.1, ema_decay=0.9, ema_warmup=x), 2) for x in (False, True)
+    )
+    assert "ema_warmup" not in changed.state_dict()["param_groups"][0]
+    changed.ema_warmup = False
+    for optimizer in (plain, changed := copy.deepcopy(changed)):
+        optimizer.ema_reset()
+        train(optimizer, 3)
+    assert_identical(snapshot(changed), snapshot(plain))

@@ -4,6 +4,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inertial import optim
+from inertial.rules import Buffer, rule
 from tests.optim.cases import (
     ADAMW,
     MODES,
@@ -13,6 +14,7 @@ from tests.optim.cases import (
     noise,
     params_of,
     snapshot,
+    through_disk,
     train,
 )
 
@@ -95,3 +97,41 @@ def test_pruning_that_misses_the_average_is_pointed_to_edit_rows(use):
     ours.param_groups[0]["params"][0], ours.state[pruned] = pruned, state
     with pytest.raises(RuntimeError, match="edit_rows"):
         use(ours)
+
+
+EDITS = {
+    "mask": lambda x: x[torch.tensor([True, False, True])],
+    "slice": lambda x: x[:2],
+    "grow": lambda x: torch.cat([x, torch.zeros(1, 150)]),
+}
+
+
+@each("edit", EDITS)
+@each("options", [{"ema_decay": 0.9}, {"state_bits": 8}, {"state_bits": 16}])
+def test_code_that_edits_every_entry_by_hand_is_pointed_to_edit_rows(options, edit):
+    ours = train(optim.Adam(make_params(shapes=[(3, 150)] * 2), **options), 1)
+    for _ in range(2):
+        for state in ours.state.values():
+            key = "ema_primed" if "ema_decay" in options else "exp_avg"
+            with pytest.raises((TypeError, IndexError, RuntimeError), match="edit_rows"):
+                EDITS[edit](state[key])
+        ours.load_state_dict(through_disk(ours.state_dict()))
+
+
+@rule(anchor=Buffer(starts_at_weight=True), exact=Buffer(starts_at_weight=True, narrow=False))
+def pulled(weight, grad, state, options):
+    kept = {"anchor": state.anchor - grad, "exact": state.exact - grad}
+    return weight - options.lr * (2 * weight - state.anchor - state.exact), kept
+
+
+@each("bits", [None, 16, 8])
+def test_a_buffer_that_starts_at_the_weight_does_so_in_new_rows(bits):
+    (param,) = make_params(shapes=[(3, 150)])
+    kind = type("Pulled", (optim.FusedOptimizer,), {"rule": pulled})
+    ours = train(kind([param], {"lr": 0.1}, state_bits=bits), 2)
+    before = ours.full_state(param)
+    ours.edit_rows(param, reset=[2], append=noise((1, 150), 5))
+    after, tolerance = ours.full_state(param), {None: 0, 16: 2**-7, 8: 2**-3}[bits]
+    assert_identical(after["anchor"][:2], before["anchor"][:2])
+    assert_identical(after["exact"][2:], param[2:])
+    torch.testing.assert_close(after["anchor"][2:], param[2:], rtol=tolerance, atol=0)

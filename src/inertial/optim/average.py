@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from inertial.engine import AVERAGE, AVERAGE_PRIMED, MismatchError, State
+from inertial.engine import AVERAGE, AVERAGE_PRIMED, MismatchError, State, next_average
 from inertial.optim.interrupts import finish
 
 
@@ -132,7 +132,9 @@ class Average:
         return _fitted(copies, self._live_buffers()) if self.tracks_buffers else copies
 
     @torch.no_grad()
-    def update_buffers(self, optimizer: Optimizer, norm: float | Tensor | None) -> None:
+    def update_buffers(
+        self, optimizer: Optimizer, norm: float | Tensor | None, warmup: bool
+    ) -> None:
         """`norm` is the step's gradient norm, if known: a skipped step leaves no trace."""
         taken = norm.isfinite() if isinstance(norm, Tensor) else math.isfinite(norm or 0.0)
         if (decay := _decay_of(optimizer)) is None or taken is False:
@@ -140,16 +142,22 @@ class Average:
         for name, buffer in self._live_buffers().items():
             average, primed = self.buffers[name][AVERAGE], self.buffers[name][AVERAGE_PRIMED]
             live = buffer.to(average)
-            if primed.is_cpu and taken is True and primed:
-                average.lerp_(live, 1 - decay)
-                torch.where(average.isnan(), live, average, out=average)  # as in a mask of -inf
+            if primed.is_cpu and taken is True:
+                share, count = next_average(primed.item(), decay, warmup)
+                if primed:
+                    average.lerp_(live, share)
+                    torch.where(average.isnan(), live, average, out=average)  # as in a mask of -inf
+                else:
+                    average.copy_(live)
+                primed.fill_(count)
                 continue
-            # A GPU decides for itself, so that the host need not wait.
+            # A GPU decides for itself, so that the CPU need not wait.
             here = torch.ones_like(primed).bool() if taken is True else taken.to(primed.device)
-            new = average.lerp(live, 1 - decay)
-            new = torch.where((primed > 0) & ~new.isnan(), new, live)
+            share, count = next_average(primed, decay, warmup)
+            new = average.lerp(live, share)
+            new = torch.where((primed != 0) & ~new.isnan(), new, live)
             average.copy_(torch.where(here, new, average))
-            primed.masked_fill_(here, 1)
+            primed.copy_(torch.where(here, count, primed))
 
     def _pairs(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
         """Each averaged tensor with its average. Before the first step there are none."""

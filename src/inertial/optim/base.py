@@ -28,7 +28,7 @@ from inertial.optim import backward, checkpoint, hosts, rows
 from inertial.optim.average import Average
 from inertial.optim.clipping import ClipRecord
 from inertial.optim.interrupts import finish
-from inertial.optim.ranges import COMMON, Range, check_group, is_sequence, numbers_of
+from inertial.optim.ranges import COMMON, NOT_IN_GROUPS, Range, check_group, is_sequence, numbers_of
 from inertial.optim.wrappers import (
     Hooks,
     Method,
@@ -44,10 +44,11 @@ HINTS = ("foreach", "fused")
 
 
 class Extras(TypedDict, total=False):
-    """The keywords that every optimizer here takes. Each is None by default."""
+    """The keywords that every optimizer here takes. All but `ema_warmup` default to None."""
 
     max_grad_norm: float | None
     ema_decay: float | None
+    ema_warmup: bool
     state_bits: int | None
     weight_bits: int | None
     backend: Literal["numba", "triton", "torch"] | None
@@ -81,6 +82,12 @@ def _group_option(name: str) -> property:
     return property(get, set_everywhere, doc=doc)
 
 
+def _checked_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def _complete_state_dict(optimizer: Any, packed: dict[str, Any]) -> None:
     checkpoint.complete(optimizer._contents(), packed)
 
@@ -93,6 +100,8 @@ class FusedOptimizer(Optimizer):
         defaults: The options that the rule reads.
         max_grad_norm: Clip the gradients' joint norm to this; skip steps where it is not finite.
         ema_decay: Keep a moving average of the weights; see `ema_weights`.
+        ema_warmup: Start the average with a lower decay, at most (1+n)/(10+n) in its n-th update,
+            so that the first weights soon leave it. False gives `AveragedModel`'s numbers.
         state_bits: 32, 16 or 8 bits for each number of state. By default, the weight's own width.
         weight_bits: For 16-bit weights, how many bits to keep in all: 32 (the default), 24 or 16.
         backend: "numba", "triton" or "torch". By default each parameter gets the best for it.
@@ -130,9 +139,8 @@ class FusedOptimizer(Optimizer):
             raise ValueError(
                 f"Invalid gradients: {self.gradients!r}; it must be None or one of {GRADIENTS}"
             )
-        self._extras = {
-            name: extras.get(name) for name in Extras.__annotations__ if name != "gradients"
-        }
+        self._ema_warmup = _checked_flag("ema_warmup", extras.pop("ema_warmup", True))
+        self._extras = {x: extras.get(x) for x in Extras.__annotations__ if x not in NOT_IN_GROUPS}
         self._turn, self._notes = RLock(), checkpoint.Notes()
         self._options = (*defaults, *self._extras)
         self._check({**extras, **defaults, **self._extras})
@@ -172,8 +180,9 @@ class FusedOptimizer(Optimizer):
                         "max_grad_norm clips all groups together, so it cannot be "
                         f"{self.max_grad_norm} in one and {limit} in another"
                     )
-            if "gradients" in param_group and param_group["gradients"] != self.gradients:
-                raise ValueError("gradients= belongs to the optimizer, not to a group")
+            for name in NOT_IN_GROUPS:
+                if param_group.get(name, getattr(self, name)) != getattr(self, name):
+                    raise ValueError(f"{name}= belongs to the optimizer, not to a group")
             self._check(self.defaults | param_group)
         super().add_param_group(param_group)
         for name in self._options:  # such as Hydra's lists, which `torch.load` would refuse
@@ -197,7 +206,7 @@ class FusedOptimizer(Optimizer):
             if norm is not None:
                 self._clipping.note(norm, self._stepper.tally)
             if self._average.tracks_buffers and (had_state or not only_sets_up()):
-                self._average.update_buffers(self, norm)
+                self._average.update_buffers(self, norm, self._ema_warmup)
         return loss
 
     @not_compiled
@@ -219,7 +228,7 @@ class FusedOptimizer(Optimizer):
 
         def run(self: FusedOptimizer) -> None:
             self._backward_stepper.step(self.param_groups, self.state, loss)
-            self._average.update_buffers(self, None)
+            self._average.update_buffers(self, None, self._ema_warmup)
 
         Optimizer.profile_hook_step(run)(self)
         self._opt_called = True  # as schedulers note of `step`
@@ -233,6 +242,17 @@ class FusedOptimizer(Optimizer):
     def skipped_steps(self) -> int:
         """How many steps `max_grad_norm` has skipped for a gradient that was not finite."""
         return self._clipping.skipped
+
+    @property
+    def ema_warmup(self) -> bool:
+        """Whether an average that starts from now on warms up."""
+        return self._ema_warmup
+
+    @ema_warmup.setter
+    def ema_warmup(self, value: bool) -> None:
+        with self._turn:
+            self._ema_warmup = _checked_flag("ema_warmup", value)
+            self._start_afresh()
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
@@ -362,13 +382,13 @@ class FusedOptimizer(Optimizer):
     @in_turn
     def __getstate__(self) -> dict[str, Any]:
         self._average.refuse_while_swapped("copying the optimizer")
-        kept = ("gradients", "_options", "_clipping", "_average")
+        kept = ("gradients", "_ema_warmup", "_options", "_clipping", "_average")
         return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_copy = "defaults" in state  # and not a loaded state dict
-        if is_copy:
-            self._options = tuple(state["defaults"])  # unless `state` says otherwise
+        if is_copy:  # a pickle in format 1 has neither
+            state = {"_options": tuple(state["defaults"]), "_ema_warmup": False} | state
         # torch's classes would recast the counts, and expect one in every state.
         super().__setstate__({**state, "state": defaultdict(dict)})
         if "differentiable" not in self._options:  # torch adds it, but to no group
@@ -394,14 +414,15 @@ class FusedOptimizer(Optimizer):
             self._notes.refuse_thawed(lambda param: param.grad is not None)
 
     def _check_host(self) -> None:
+        """Refuse what FSDP1 would make wrong."""
         self._may_be_flattened = hosts.is_flattened(self.param_groups)
         for group in self.param_groups if self._may_be_flattened else ():
-            hosts.check_flattened(group, self.gradients)
+            hosts.check_flattened(self._algorithm, group, self.gradients)
 
     def _start_afresh(self) -> None:
         """Make anew all that is worked out from the groups and the state, and so never copied."""
         names = (*self._options, *self.group_options)
-        self._algorithm = Algorithm(self.rule_of, names, self._stand_in())
+        self._algorithm = Algorithm(self.rule_of, names, self._stand_in(), self._ema_warmup)
         self._stepper = Stepper(self._algorithm)
         self._stepper.peers = self._zero and self._zero.process_group
         self._backward_stepper = backward.BackwardStepper(self._algorithm)

@@ -63,6 +63,8 @@ _LABELS = {
     "betas[0]": "beta parameter at index 0",
     "betas[1]": "beta parameter at index 1",
 }
+# Keywords of the optimizer as a whole, which no checkpoint restores.
+NOT_IN_GROUPS = ("gradients", "ema_warmup")
 # For any optimizer that has an option of that name.
 COMMON = {
     "lr": Range(),

@@ -16,7 +16,6 @@ from inertial.engine import (
     stored_format,
 )
 from inertial.optim.interrupts import finish
-from inertial.rules import Buffer
 
 
 @torch.no_grad()
@@ -63,10 +62,13 @@ def edit(
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape[:1] == param.shape[:1]:
             state[key] = edited(value)
-    copies = {name: x for name, x in algorithm.rule_of(group).buffers.items() if x.starts_at_weight}
-    for name, spec in {AVERAGE: Buffer(), **copies}.items():
-        if stored := stored_format(state, name, spec):
-            state[stored.key][fresh] = weights[fresh].to(state[stored.key])
+    if AVERAGE in state:
+        state[AVERAGE][fresh] = weights[fresh].to(state[AVERAGE])
+    buffers = algorithm.rule_of(group).buffers.items()
+    if copies := [stored_format(state, name, x) for name, x in buffers if x.starts_at_weight]:
+        start = starting_state(algorithm, group | {"params": [weights]}, weights, {})
+        for key in (key for stored in copies if stored for key in stored.parts):
+            state[key][fresh] = start[key][fresh]
 
     def commit() -> None:
         live.update(state)

@@ -30,6 +30,7 @@ from inertial.engine.state.keys import (
     stored_format,
     without,
 )
+from inertial.engine.state.signposts import Count
 from inertial.rules import Buffer, Rule, Scalar
 
 RESIDUALS = [Weights(dtype, bits) for dtype in SPARE for bits in (32, 24)]
@@ -76,6 +77,8 @@ class Conformer:
             if name not in buffers and (name in found or name in needs):
                 value = found[name] if name in found else _initial(name, scalars[name], started)
                 state[name] = self._scalar(name, value, precision.scalars, scalar_device)
+        if type(state.get(AVERAGE_PRIMED)) is Tensor:
+            state[AVERAGE_PRIMED].__class__ = Count
 
         for name, spec in buffers.items():
             wanted = precision.format_of(name, spec)

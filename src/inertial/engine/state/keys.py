@@ -7,6 +7,7 @@ from torch import Tensor
 
 from inertial.engine.formats import Floats, Format, find_renamed
 from inertial.engine.params import State
+from inertial.engine.state.signposts import Note
 from inertial.rules import Buffer, Rule
 
 VERSION_KEY, VERSION = "format_version", 2
@@ -54,4 +55,4 @@ def after_hand_edits(state: State, rule: Rule) -> State:
 
 def note_for(stored: Format) -> str:
     """The text that stands under torch's key while the buffer is kept under another."""
-    return f"kept as {stored.key}; read it with optimizer.full_state(param)"
+    return Note(f"kept as {stored.key}; read it with optimizer.full_state(param)")

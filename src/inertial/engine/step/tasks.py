@@ -70,10 +70,13 @@ class _Blank(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     start: float
+    kind: type[Tensor]
 
     def make(self) -> Tensor:
         room = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
-        return room.fill_(self.start) if self.start else room.zero_()
+        room = room.fill_(self.start) if self.start else room.zero_()
+        room.__class__ = self.kind
+        return room
 
 
 class _Decision(NamedTuple):
@@ -117,7 +120,7 @@ class Proposer:
 def _blanks(state: State, program: Program) -> dict[str, Any]:
     starts = {name: scalar.start for name, scalar in program.scalars.items()}
     return {
-        key: _Blank(x.shape, x.stride(), x.dtype, x.device, starts.get(key, 0.0))
+        key: _Blank(x.shape, x.stride(), x.dtype, x.device, starts.get(key, 0.0), type(x))
         if isinstance(x, Tensor)
         else x
         for key, x in state.items()

@@ -11,6 +11,7 @@ import torch
 from inertial.engine import Group, MismatchError
 from inertial.optim.checkpoint import template
 from inertial.optim.checkpoint.contents import Contents
+from inertial.optim.ranges import NOT_IN_GROUPS
 
 # They say how the receiver stores and computes, not what.
 RECEIVERS_OWN = ("state_bits", "weight_bits", "backend")
@@ -66,7 +67,8 @@ def _read_group(ours: Contents, mine: Group, theirs: Group) -> Group:
     group |= deepcopy(theirs)
     group |= {name: mine[name] for name in ("params", *RECEIVERS_OWN)}
     group |= {name: mine[name] for name in STAY_ON if group[name] is None}
-    group.pop("gradients", None)  # ZeroRedundancyOptimizer copies every keyword into its groups
+    for name in NOT_IN_GROUPS:  # ZeroRedundancyOptimizer copies every keyword into its groups
+        group.pop(name, None)
     ours.check_group(group)
     return group
 

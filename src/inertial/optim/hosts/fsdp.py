@@ -2,7 +2,7 @@
 
 import sys
 
-from inertial.engine import Group, private, world_size
+from inertial.engine import Algorithm, Group, looks_across_weights, private, world_size
 
 
 def drop_gathered_weights() -> None:
@@ -22,9 +22,11 @@ def is_flattened(groups: list[Group]) -> bool:
     return test is not None and any(test(param) for group in groups for param in group["params"])
 
 
-def check_flattened(group: Group, gradients: str | None) -> None:
+def check_flattened(algorithm: Algorithm, group: Group, gradients: str | None) -> None:
     """Refuse the options that would be wrong on FSDP1's slices."""
-    if group["ema_decay"] is not None:
+    if looks_across_weights(algorithm, group):
+        problem = "this optimizer", "its update looks across weights, and a rank has only slices"
+    elif group["ema_decay"] is not None:
         problem = "ema_decay", "it would go on computing with the averages after ema_weights()"
     elif group["state_bits"] == 8:
         problem = "state_bits=8", "its slices have no rows to cut into blocks. Pass state_bits=16"
