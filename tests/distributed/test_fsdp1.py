@@ -10,7 +10,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from inertial import optim
 from tests.distributed.cases import assert_same, batch
 from tests.distributed.ranks import on_ranks
-from tests.engine.staged import Staged
 
 pytestmark = pytest.mark.parametrize("original", [False, True], ids=["flat", "use_orig_params"])
 
@@ -79,7 +78,8 @@ def test_narrow_weights_and_state_are_saved_and_resume_bit_for_bit(original):
 def test_what_would_be_wrong_is_refused_at_the_first_step(original):
     for options, message in [
         ({"ema_decay": 0.9}, "ema_decay"),
-        ({"kind": lambda params, lr: Staged(params)}, "this optimizer"),
+        ({"kind": optim.LARS, "weight_decay": 0.1}, "this optimizer"),
+        ({"kind": optim.AdamWScheduleFree, "state_bits": 16}, "16-bit state"),
         ({"state_bits": 8}, "state_bits=8"),
         ({"max_grad_norm": 1.0, "gradients": "replicated"}, "gradients='replicated'"),
     ]:

@@ -64,10 +64,11 @@ class Average:
 
     def _live_buffers(self) -> dict[str, Tensor]:
         """The tracked buffers. One whose module has been dropped is as its average left it."""
-        return {
-            name: getattr(owner(), name.rpartition(".")[2], self.buffers[name][AVERAGE])
-            for name, owner in self._owners.items()
-        }
+        live = {name: self.buffers[name][AVERAGE] for name in self._owners}
+        for name, owner in self._owners.items():
+            if (module := owner()) is not None:
+                live[name] = getattr(module, name.rpartition(".")[2])
+        return live
 
     def prepare_swap(self, optimizer: Optimizer) -> tuple[Callable[[], None], Callable[[], None]]:
         """A function that puts the averages in the model, and one that takes them out again."""

@@ -40,7 +40,7 @@ class Count(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return Tensor.__torch_function__(func, (), args, kwargs)
+            return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         except (IndexError, RuntimeError) as error:
             if func in (Tensor.__getitem__, Tensor.__setitem__, torch.cat):
                 error.args = (f"'ema_primed' is one number for the whole parameter. {_ADVICE}",)
