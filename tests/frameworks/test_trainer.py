@@ -110,6 +110,56 @@ def test_other_optimizers_get_the_arguments_that_they_take(make_trainer):
     assert make_trainer(optimizer_class=optim.Lion).create_optimizer().defaults["betas"][1] == 0.95
 
 
+def test_muon_gets_the_recipes_groups_and_resumes(make_trainer, make_model, tmp_path):
+    model = make_model()
+    optimizer, _ = optim.recipes.muon(model, 1, lr=0.01, betas=(0.8, 0.95), eps=1e-4)
+    by_hand = make_trainer(
+        transformers.Trainer, "theirs", model=model, optimizers=(optimizer, None)
+    )
+    weights = trained(make_trainer(optimizer_class=optim.Muon))
+    torch.testing.assert_close(weights, trained(by_hand), rtol=0, atol=1e-4)
+    resumed = trained(make_trainer(optimizer_class=optim.Muon), tmp_path / "run" / "checkpoint-3")
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("best", [3, 6, None])
+def test_the_average_is_evaluated_chosen_and_left_in_the_model(make_trainer, sequences, best):
+    averages, options = {}, {"ema_decay": 0.9}
+
+    class Averages(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            averages[state.global_step] = plain.fused_optimizer.ema_state_dict(model)
+
+    plain = make_trainer(folder="plain", optimizer_options=options, callbacks=[Averages()])
+    plain.train()
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "eval_on_start": True}
+    if best:  # the loss falls, so the greatest is the first
+        settings |= {"load_best_model_at_end": True, "greater_is_better": best == 3}
+    trainer = make_trainer(
+        settings=settings, optimizer_options=options, use_average=True, eval_dataset=sequences
+    )
+    torch.testing.assert_close(trained(trainer), averages[best or 6], rtol=0, atol=0)
+
+    losses = {x["step"]: x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x}
+    assert trainer.evaluate()["eval_loss"] == losses[best or 6]
+    for step, average in averages.items():
+        plain.model.load_state_dict(average)
+        assert plain.evaluate(sequences)["eval_loss"] == losses[step]
+
+
+def test_an_average_that_cannot_be_had_is_refused(make_trainer, sequences):
+    with pytest.raises(ValueError, match="ema_decay"):
+        make_trainer(use_average=True).train()
+    settings = {"eval_strategy": "steps", "load_best_model_at_end": True, "save_only_model": True}
+    with pytest.raises(ValueError, match="save_only_model"):
+        make_trainer(settings=settings, use_average=True, eval_dataset=sequences)
+
+
+def test_a_class_that_is_not_ours_is_refused(make_trainer):
+    with pytest.raises(TypeError, match=r"Adagrad.*optimizer_cls_and_kwargs"):
+        make_trainer(optimizer_class=optim.Adagrad)
+
+
 def test_the_stock_trainer_takes_our_optimizer_too(make_trainer):
     runs = [
         make_trainer(transformers.Trainer, optimizer_cls_and_kwargs=(kind, {"eps": 1e-4}))

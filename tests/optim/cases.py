@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import groupby
 from typing import NamedTuple
 
 import pytest
@@ -28,12 +29,28 @@ class Case(NamedTuple):
     def ours(self, params, target=None, **extras):
         backend = target.backend if target else None
         options = {"backend": backend, **self.options, **extras}
-        return started(getattr(optim, self.name)(params, **options))
+        return started(getattr(optim, self.name)(self.grouped(params), **options))
+
+    def grouped(self, params):
+        return params
 
     def torchs(self, params):
         return getattr(torch.optim, self.name)(params, **self.options)
 
 
+class MuonCase(Case):
+    """Splits each group, keeping its order, so that vectors get AdamW."""
+
+    def grouped(self, params):
+        params = list(params)
+        return [
+            group | {"params": list(run), "use_muon": is_matrix}
+            for group in (params if isinstance(params[0], dict) else [{"params": params}])
+            for is_matrix, run in groupby(group["params"], lambda param: param.dim() > 1)
+        ]
+
+
+MUON = MuonCase("Muon", {"lr": 0.01})
 NESTEROV = Case("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True})
 DAMPED = Case("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.4, "weight_decay": 0.1})
 ADAMW = Case("AdamW", {"lr": 0.01})
@@ -61,6 +78,7 @@ CASES = [
     Case("Prodigy", {"d0": 1e-2, "d_coef": 30.0}),
     Case("LAMB", {"lr": 0.01, "max_grad_norm": None}),
     Case("LARS", {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.1, "trust_coeff": 0.02}),
+    MUON,
 ]
 
 

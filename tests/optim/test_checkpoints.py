@@ -324,7 +324,7 @@ def test_a_wrapper_may_add_to_the_defaults(case):
     ours.defaults |= {"lookahead": {"k": 5}, "momentum": ours.defaults.get("momentum", 0.9)}
     for each_one in (ours, copy.deepcopy(ours)):
         each_one.load_state_dict(through_disk(each_one.state_dict()))
-        each_one.add_param_group({"params": make_params()})
+        each_one.add_param_group({"params": make_params(shapes=[(2, 3)])})
         assert_identical(
             snapshot(train(each_one, 1, 1))[:3], snapshot(train(case.ours(make_params()), 2))
         )

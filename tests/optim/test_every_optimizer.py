@@ -35,7 +35,8 @@ def test_narrow_formats_and_an_average_follow_float32(case):
         ):
             assert (actual - exact).norm() < 0.15 * (exact - start).norm()
     held = [x for state in narrow.state.values() for x in state.values() if torch.is_tensor(x)]
-    report = optim.memory_report(params_of(narrow), type(narrow), **case.options | extras)
+    groups = case.grouped(params_of(narrow))
+    report = optim.memory_report(groups, type(narrow), **case.options | extras)
     assert report.state == sum(x.nbytes for x in held)
 
 

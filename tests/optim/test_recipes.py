@@ -13,7 +13,7 @@ from tests.optim.cases import (
 def rates(optimizer, scheduler, steps):
     seen = []
     for _ in range(steps):
-        seen.append(optimizer.param_groups[0]["lr"])
+        seen.append(float(optimizer.param_groups[0]["lr"]))
         optimizer.step()
         scheduler.step()
     return seen
@@ -45,11 +45,83 @@ def test_transformer_and_its_schedule_resume():
 
 
 @pytest.mark.parametrize(
-    "options", [{"steps": 0}, {"steps": 5, "warmup": 5}, {"steps": 5, "decay": "x"}]
+    ("decay", "floor", "expected"),
+    [
+        ("linear", 0.0, [1, 0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125, 0, 0]),
+        ("linear", 0.2, [1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.2]),
+        ("wsd", 0.2, [1, 1, 1, 1, 1, 1, 1, 0.6, 0.2, 0.2]),
+        ("cosine", 0.5, [1, 0.981, 0.9268, 0.8457, 0.75, 0.6543, 0.5732, 0.519, 0.5, 0.5]),
+        ("step", 0.05, [1, 1, 0.1, 0.1, 0.1, 0.05, 0.05, 0.05, 0.05, 0.05]),
+    ],
+)
+def test_the_shapes_of_decay(decay, floor, expected):
+    optimizer = torch.optim.SGD(make_params(), lr=1.0)
+    scheduler = recipes.schedule(optimizer, 10, warmup=2, decay=decay, floor=floor)
+    assert rates(optimizer, scheduler, 12) == pytest.approx([0.5, 1, *expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize("order", ["load build resume", "build load resume", "build resume load"])
+def test_a_schedule_resumes_exactly_in_any_order(order, kind):
+    optimizer, other = (optim.SGD(make_params(), lr=kind(0.5)) for _ in range(2))
+    scheduler = recipes.schedule(optimizer, 10, warmup=3)
+    rates(optimizer, scheduler, 5)
+    for action in order.split():
+        if action == "load":
+            other.load_state_dict(through_disk(optimizer.state_dict()))
+        elif action == "build":
+            other_scheduler = recipes.schedule(other, 10, warmup=3)
+        else:
+            other_scheduler.load_state_dict(through_disk(scheduler.state_dict()))
+    assert type(other.param_groups[0]["lr"]) is type(kind(0.5))
+    assert rates(other, other_scheduler, 4) == rates(optimizer, scheduler, 4)
+
+
+def test_a_finished_schedule_in_a_chain_leaves_the_resumed_rate_alone():
+    def build():
+        optimizer = optim.SGD(make_params(), lr=1.0)
+        parts = [recipes.schedule(optimizer, 3), optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return optimizer, optim.lr_scheduler.SequentialLR(optimizer, parts, [3])
+
+    saved, resumed = build(), build()
+    rates(*saved, 5)
+    for old, new in zip(saved, resumed, strict=True):
+        new.load_state_dict(through_disk(old.state_dict()))
+    assert rates(*resumed, 2) == [0.25, 0.125]
+
+
+def test_muon():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    optimizer, scheduler = recipes.muon(
+        model, 5, lr=0.1, betas=(0.5, 0.6), warmup=1, floor=0.2, momentum=0.7, ema_decay=0.9
+    )
+    hidden, output, biases = optimizer.param_groups
+    assert (hidden["momentum"], output["betas"], biases["betas"]) == (0.7, (0.5, 0.6), (0.5, 0.6))
+    assert optimizer.ema_decay == 0.9
+    assert rates(optimizer, scheduler, 6) == pytest.approx([0.1, 0.1, 0.08, 0.06, 0.04, 0.02])
+    recipes.set_momentum(optimizer, 0.8)
+    assert (hidden["momentum"], output["betas"]) == (0.8, (0.8, 0.6))
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (16, 200), (200, 16)])
+def test_muons_rate_is_on_adamws_scale(shape):
+    """AdamW's steps have a root mean square of about a fifth of its rate."""
+    model = nn.Sequential(nn.Linear(*shape), nn.Linear(2, 2))
+    weight = model[0].weight
+    optimizer, _ = recipes.muon(model, 10, lr=1.0)
+    nn.init.zeros_(weight)
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    assert weight.square().mean().sqrt().item() == pytest.approx(0.2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"steps": 0}, {"steps": 5, "warmup": 5}, {"steps": 5, "decay": "x"}, {"steps": 5, "floor": 2}],
 )
 def test_bad_schedules(options):
     with pytest.raises(ValueError, match="it must be"):
-        recipes.transformer(nn.Linear(2, 2), **options)
+        recipes.schedule(optim.SGD(make_params()), **options)
 
 
 @pytest.mark.parametrize(

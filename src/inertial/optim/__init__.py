@@ -15,6 +15,7 @@ from inertial.optim.base import Extras, FusedOptimizer
 from inertial.optim.classes import QHM, SGD, Adam, AdamW, Lion, NAdam
 from inertial.optim.layerwise import LAMB, LARS
 from inertial.optim.memory import memory_report
+from inertial.optim.muon import Muon
 from inertial.optim.prodigy import Prodigy
 from inertial.optim.ranges import Range
 from inertial.optim.schedule_free import AdamWScheduleFree, SGDScheduleFree
@@ -31,6 +32,7 @@ __all__ = [
     "Extras",
     "FusedOptimizer",
     "Lion",
+    "Muon",
     "NAdam",
     "Prodigy",
     "RAdam",

@@ -29,7 +29,14 @@ def rescale(groups: list[dict[str, Any]], scheduler: LRScheduler | None, factor:
     # Every new value is found before any is written, because tensors and lists may be shared.
     updates = [(at, key, scaled(at[key])) for at, key in places if at.get(key) is not None]
     for owner, key, value in updates:
-        if key == "lr" and isinstance(owner[key], Tensor):  # a CUDA graph holds its address
-            owner[key].copy_(value)
+        if key == "lr":
+            set_rate(owner, value)
         else:
             owner[key] = value
+
+
+def set_rate(group: dict[str, Any], rate: float | Tensor) -> None:
+    if isinstance(group["lr"], Tensor):  # a CUDA graph holds its address
+        group["lr"].fill_(float(rate))
+    else:
+        group["lr"] = rate

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,22 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from inertial import theory
 from inertial.optim.classes import QHM, SGD, AdamW
+from inertial.optim.groups import decay_groups as decay_groups
+from inertial.optim.groups import muon_groups as muon_groups
+from inertial.optim.muon import Muon
 from inertial.optim.ranges import Range
-from inertial.optim.rates import rescale
+from inertial.optim.rates import rescale, set_rate
+from inertial.rules.newton_schulz import POLAR_EXPRESS
 
-Decay = Literal["cosine", "step"]
+Decay = Literal["cosine", "linear", "wsd", "step"]
 REFERENCE_BATCH = 256
+# Where the recipe departs from the defaults of `Muon`, which are torch's.
+MUON_SETTINGS: dict[str, Any] = {
+    "momentum": 0.85,
+    "ns_coefficients": POLAR_EXPRESS,
+    "adjust_lr_fn": "match_rms_adamw",
+    "eps": 1e-8,
+}
 
 
 def image_classifier(
@@ -53,33 +64,55 @@ def transformer(
     return optimizer, schedule(optimizer, steps, warmup=warmup, decay=decay)
 
 
-def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Groups of trainable parameters in which biases and norms' scales have no weight decay."""
-    decayed: list[Tensor] = []
-    spared: list[Tensor] = []
-    for name, param in model.named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        is_norm = type(model.get_submodule(owner)).__name__.endswith("Norm")  # may be N-dimensional
-        if param.requires_grad:
-            (spared if param.dim() < 2 or is_norm or attribute == "bias" else decayed).append(param)
-    groups = (decayed, weight_decay), (spared, 0.0)
-    return [{"params": params, "weight_decay": decay} for params, decay in groups if params]
+def muon(
+    model: nn.Module,
+    steps: int,
+    *,
+    lr: float = 5e-3,
+    betas: tuple[float, float] = (0.9, 0.95),
+    weight_decay: float = 0.1,
+    warmup: int | None = None,
+    decay: Decay = "linear",
+    floor: float = 0.0,
+    **options: Any,
+) -> tuple[Muon, LRScheduler]:
+    """Muon for the hidden layers' weights, and AdamW with `betas` for the rest; see `muon_groups`.
+
+    `lr` and `weight_decay` are on AdamW's scale. Other keywords, such as `momentum`, go to `Muon`.
+    """
+    groups = [
+        group if group["use_muon"] else group | {"betas": betas}
+        for group in muon_groups(model, weight_decay)
+    ]
+    optimizer = Muon(groups, lr, weight_decay, **(MUON_SETTINGS | options))
+    return optimizer, schedule(optimizer, steps, warmup=warmup, decay=decay, floor=floor)
 
 
 def schedule(
-    optimizer: Optimizer, steps: int, *, warmup: int | None = None, decay: Decay = "cosine"
+    optimizer: Optimizer,
+    steps: int,
+    *,
+    warmup: int | None = None,
+    decay: Decay = "cosine",
+    floor: float = 0.0,
 ) -> LRScheduler:
-    """Linear warm-up (5% of the run by default), then decay. Step it after every optimizer step.
+    """Linear warm-up, then decay. Step it after every optimizer step.
 
-    "cosine" falls to 0 at `steps`. "step" divides the rate by 10 at 1/3, 2/3 and 8/9 of the run.
+    Args:
+        warmup: How many steps the rate rises for; by default 5% of `steps`.
+        decay: "cosine" and "linear" fall to the floor at `steps`. "wsd" (warm-up, stable, decay)
+            holds the peak, and falls linearly over the last fifth of the run. "step" divides the
+            rate by 10 at 1/3, 2/3 and 8/9 of the run.
+        floor: The share of the peak rate below which the decay never goes.
     """
     Range(1).check("steps", steps)
     warmup = steps // 20 if warmup is None else warmup
     Range(0, steps).check("warmup", warmup)
-    if decay not in ("cosine", "step"):
-        raise ValueError(f"Invalid decay: {decay!r}; it must be 'cosine' or 'step'")
-    factor: Callable[[int], float] = _Factor(steps, warmup, decay)
-    return LambdaLR(optimizer, factor)
+    Range(0, 1, closed=True).check("floor", floor)
+    if decay not in get_args(Decay):
+        raise ValueError(f"Invalid decay: {decay!r}; it must be one of {get_args(Decay)}")
+    factor: Callable[[int], float] = _Factor(steps, warmup, decay, floor)
+    return _Schedule(optimizer, factor)
 
 
 def set_momentum(
@@ -94,7 +127,8 @@ def set_momentum(
     groups = optimizer.param_groups
     if any("max_momentum" in group for group in groups):
         raise ValueError("this scheduler sets the momentum itself: give it cycle_momentum=False")
-    if not isinstance(optimizer, (torch.optim.SGD, QHM)) and "betas" not in optimizer.defaults:
+    known = (torch.optim.SGD, torch.optim.Muon, QHM)
+    if not isinstance(optimizer, known) and "betas" not in optimizer.defaults:
         raise TypeError(f"it is not known how {type(optimizer).__name__} applies its momentum")
     if not isinstance(optimizer, torch.optim.SGD):
         for group in groups:
@@ -112,8 +146,19 @@ def set_momentum(
         for param in group["params"]:
             for key, value in optimizer.state.get(param, {}).items():
                 is_float = isinstance(value, Tensor) and value.is_floating_point()
-                if is_float and key.startswith("momentum_buffer"):  # at 8 bits, the scales
+                if is_float and str(key).startswith("momentum_buffer"):  # or its 8-bit scales
                     value.div_(factor)
+
+
+class _Schedule(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Building a scheduler overwrites the rates of an optimizer that was loaded before it."""
+        groups = self.optimizer.param_groups
+        rates_are_ours = [group["lr"] for group in groups] == self.get_last_lr()
+        super().load_state_dict(state_dict)
+        if rates_are_ours:
+            for group, rate in zip(groups, self.get_last_lr(), strict=True):
+                set_rate(group, rate)
 
 
 @dataclass
@@ -121,11 +166,15 @@ class _Factor:
     steps: int
     warmup: int
     decay: Decay
+    floor: float = 0.0
 
     def __call__(self, step: int) -> float:
         if step < self.warmup:
             return (step + 1) / self.warmup
         if self.decay == "step":
-            return 0.1 ** sum(9 * step >= ninths * self.steps for ninths in (3, 6, 8))
-        done = min(1.0, (step - self.warmup) / (self.steps - self.warmup))
-        return (1 + math.cos(math.pi * done)) / 2
+            drops = sum(9 * step >= ninths * self.steps for ninths in (3, 6, 8))
+            return max(0.1**drops, self.floor)
+        start = max(self.warmup, self.steps * 4 // 5) if self.decay == "wsd" else self.warmup
+        done = min(1.0, max(0, step - start) / (self.steps - start))
+        left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
+        return self.floor + (1 - self.floor) * left

@@ -2,13 +2,18 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
 from inertial.optim.base import FusedOptimizer
 from inertial.optim.classes import AdamW
+from inertial.optim.groups import muon_groups
+from inertial.optim.muon import Muon
+from inertial.optim.recipes import MUON_SETTINGS
 
 # Each option that TrainingArguments sets, and its names there.
 _FROM_ARGUMENTS = {
@@ -28,16 +33,29 @@ class Trainer(transformers.Trainer):
 
     Args:
         optimizer_class: Gets its rate, betas, eps, decay and clipping from `TrainingArguments`.
+            `Muon` also gets the groups and the settings of `recipes.muon`.
         optimizer_options: Its other keywords, such as `state_bits`, `ema_decay` or `momentum`.
+        use_average: Evaluate the averaged weights that `ema_decay` keeps, and so choose the best
+            checkpoint by them. `train()` then ends with the average in the model: that of the
+            best checkpoint if `load_best_model_at_end` is set, and otherwise the last.
     """
+
+    model: Any
 
     def __init__(
         self,
         *args: Any,
         optimizer_class: type[FusedOptimizer] = AdamW,
         optimizer_options: Mapping[str, Any] | None = None,
+        use_average: bool = False,
         **kwargs: Any,
     ) -> None:
+        if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):
+            raise TypeError(
+                f"optimizer_class must be one of inertial's own, and {optimizer_class} is not. "
+                'Pass any other as optimizer_cls_and_kwargs=(class, {"lr": ...})'
+            )
+        self._use_average = use_average
         self._optimizer_class, self._options = optimizer_class, dict(optimizer_options or {})
         if twice := sorted(self._options.keys() & _FROM_ARGUMENTS.keys()):
             raise ValueError(
@@ -56,6 +74,11 @@ class Trainer(transformers.Trainer):
             raise ValueError(
                 f"optim={name!r} would be ignored: leave it out of TrainingArguments, and choose "
                 "with optimizer_class and optimizer_options"
+            )
+        if use_average and self.args.load_best_model_at_end and self.args.save_only_model:
+            raise ValueError(
+                "use_average reads the best average from that checkpoint's optimizer state, "
+                "which save_only_model leaves out"
             )
 
     @property
@@ -77,10 +100,61 @@ class Trainer(transformers.Trainer):
             "gradients": "replicated",
             **self._options,
         }
+        if issubclass(self._optimizer_class, Muon):
+            groups = self._muon_groups(self.model if model is None else model, adam["betas"])
+            options = MUON_SETTINGS | options | {"params": groups}
         if self._sees_true_gradients():
             self._limit_given = args.max_grad_norm
             options["max_grad_norm"] = args.max_grad_norm if args.max_grad_norm > 0 else None
         return self._optimizer_class, options
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self._use_average:
+            if getattr(self._unwrapped(), "ema_decay", None) is None:
+                raise ValueError('use_average needs an average: add "ema_decay" to the options')
+            self.fused_optimizer.ema_track_buffers(self.model)
+        return optimizer
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        swaps = self._use_average and self.is_in_train  # afterwards the model holds the average
+        with self.fused_optimizer.ema_weights() if swaps else nullcontext():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _muon_groups(self, model: nn.Module, betas: Any) -> list[dict[str, Any]]:
+        """`muon_groups`, with weight decay on the parameters that Trainer would give it to."""
+        named = dict(model.named_parameters(remove_duplicate=False))
+        decayed = {named[name] for name in self.get_decay_parameter_names(model)}
+        return [
+            group
+            | {"params": params, "weight_decay": self.args.weight_decay if decays else 0.0}
+            | ({} if group["use_muon"] else {"betas": betas})
+            for group in muon_groups(model, 0.0)
+            for decays in (True, False)
+            if (params := [param for param in group["params"] if (param in decayed) == decays])
+        ]
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._use_average:
+            self._adopt_average()
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _load_best_model(self) -> None:
+        """A checkpoint's model has the live weights, which resuming needs."""
+        super()._load_best_model()
+        if self._use_average:
+            self._load_optimizer_and_scheduler(self.state.best_model_checkpoint)
+            self._adopt_average()
+
+    @torch.no_grad()
+    def _adopt_average(self) -> None:
+        optimizer = self.fused_optimizer
+        tensors = [param for group in optimizer.param_groups for param in group["params"]]
+        tensors += self.model.buffers()
+        with optimizer.ema_weights():
+            averages = [tensor.clone() for tensor in tensors]
+        for tensor, average in zip(tensors, averages, strict=True):
+            tensor.copy_(average)
 
     def _sees_true_gradients(self) -> bool:
         """FSDP1, DeepSpeed and XLA shard or reduce in ways that only their own clipping knows."""
