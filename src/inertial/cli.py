@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 if TYPE_CHECKING:
     from inertial.solve.compare import Run
-    from inertial.solve.problems import Problem
+    from inertial.solve.examples import Problem
     from inertial.theory import Analysis, Forecast
 
 T = TypeVar("T")
@@ -123,7 +123,7 @@ def _curvatures(args: argparse.Namespace) -> tuple[float, float]:
 
 def _compare(args: argparse.Namespace) -> None:
     from inertial.solve.compare import adjusted, compare
-    from inertial.solve.problems import PROBLEMS, from_matrix, valley
+    from inertial.solve.examples import PROBLEMS, from_matrix, valley
 
     if args.plot:  # before the runs, which may be long
         from inertial.plot.comparison import check_destination, comparison

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from inertial import cli, theory
-from inertial.solve.problems import PROBLEMS
+from inertial.solve.examples import PROBLEMS
 
 
 def python(*words, **env):

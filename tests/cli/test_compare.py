@@ -5,7 +5,7 @@ from pytest import approx
 from scipy.optimize import approx_fprime
 
 from inertial import theory
-from inertial.solve.problems import PROBLEMS
+from inertial.solve.examples import PROBLEMS
 
 
 def column(inertial, name, *words):

@@ -1,17 +1,22 @@
 """The self-tuning method: its answers, its cost in evaluations, and its memory."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.linalg import cg
+from scipy.special import expit
+from sklearn.datasets import load_breast_cancer
 
+import inertial
 from inertial import minimize, prox
-from inertial.solve import vectors
 from tests.solve.functions import bowl, least_squares, recorded, rosenbrock
 
 
@@ -119,9 +124,9 @@ def quartic(size, dtype=float):
     return fun
 
 
-@pytest.mark.parametrize("size", [20_000, vectors.COMPILED_FROM])
+@pytest.mark.parametrize("size", [20_000, 50_000])
 @pytest.mark.parametrize("extra", [{}, {"bounds": (-20, 0.5)}, {"prox": prox.L1(0.1)}])
-def test_memory_is_at_most_twelve_vectors(size, extra):
+def test_a_long_run_holds_at_most_eighteen_vectors(size, extra):
     fun, x0 = quartic(size), np.linspace(-10, 10, size)
     minimize(fun, x0, jac=True, **extra)  # load the compiler's part first
     tracemalloc.start()
@@ -129,26 +134,29 @@ def test_memory_is_at_most_twelve_vectors(size, extra):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.success
-    assert peak < 12.1 * x0.nbytes
+    assert peak < 18.1 * x0.nbytes
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_blocked_and_compiled_vectors_agree_with_plain_blas(dtype, monkeypatch):
-    def solve():
-        x0, options = np.linspace(-3, 3, 101, dtype=dtype), {"maxiter": 15, "history": True}
-        return minimize(quartic(101, dtype), x0, jac=True, options=options).history.x
+@pytest.mark.parametrize("build", [quartic, lambda size, dtype: bowl(np.ones(size, dtype))])
+def test_long_vectors_take_the_same_steps_compiled_or_not(build, dtype):
+    def solve(padding):
+        fun = build(20_000, dtype)
 
-    expected, tolerance = solve(), np.finfo(dtype).eps ** 0.5
-    for name in ("BLAS_BLOCK", "COMPILED_FROM"):
-        monkeypatch.setattr(vectors, name, 25)
-        assert_allclose(solve(), expected, atol=10 * tolerance)
+        def padded(x):
+            value, grad = fun(x[:20_000])
+            return value, np.pad(grad, (0, padding))
+
+        x0 = np.pad(np.linspace(-3, 3, 20_000, dtype=dtype), (0, padding))
+        return minimize(padded, x0, jac=True, options={"maxiter": 8}).x[:20_000]
+
+    assert_allclose(solve(30_000), solve(0), atol=10 * np.finfo(dtype).eps ** 0.5)
 
 
-@pytest.mark.parametrize("compiled_from", [0, np.inf])
+@pytest.mark.parametrize("size", [200, 50_000])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_function_may_keep_and_spoil_x_and_lend_a_gradient(compiled_from, stride, monkeypatch):
-    monkeypatch.setattr(vectors, "COMPILED_FROM", compiled_from)
-    clean, buffer, kept = bowl(np.ones(40), stiffest=1e3), np.empty(40 * stride)[::stride], []
+def test_a_function_may_keep_and_spoil_x_and_lend_a_gradient(size, stride):
+    clean, buffer, kept = bowl(np.ones(size)), np.empty(size * stride)[::stride], []
 
     def careless(x):
         value, buffer[:] = clean(x)
@@ -156,7 +164,7 @@ def test_a_function_may_keep_and_spoil_x_and_lend_a_gradient(compiled_from, stri
         kept.append(x)
         return value, np.broadcast_to(buffer, x.shape)  # read-only
 
-    result, expected = (minimize(fun, np.zeros(40), jac=True) for fun in (careless, clean))
+    result, expected = (minimize(fun, np.zeros(size), jac=True) for fun in (careless, clean))
     buffer[:] = np.nan
     assert_array_equal(result.x, expected.x)
     assert_array_equal(result.jac, expected.jac)
@@ -166,8 +174,51 @@ def test_a_function_may_keep_and_spoil_x_and_lend_a_gradient(compiled_from, stri
 def test_small_problems_load_neither_numba_nor_torch():
     code = """
 import sys, numpy as np, inertial
-for prox in (None, inertial.prox.L1(0.1), inertial.prox.TV(0.1)):
+for prox in (None, inertial.prox.L1(0.1), inertial.prox.Simplex()):
     inertial.minimize(lambda x: (np.sum(x**2), 2 * x), np.eye(4), jac=True, prox=prox)
 assert not {"numba", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_large_problems_run_where_no_cache_can_be_written(tmp_path):
+    """A file in the place of each folder that Numba would cache in stops even root."""
+    copy = tmp_path / "inertial"
+    shutil.copytree(
+        Path(inertial.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for blocked in (copy / "solve" / "__pycache__", tmp_path / "home"):
+        blocked.touch()
+    code = """
+import numpy as np, inertial
+result = inertial.minimize(lambda x: (x @ x + 1, 2 * x), np.ones(50_000), jac=True)
+print(inertial.__file__, result.success, round(result.fun, 9))
+"""
+    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
+    environment = os.environ | homes | {"PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed.split() == [str(copy / "__init__.py"), "True", "1.0"]
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def unscaled_logistic():
+    features, labels = load_breast_cancer(return_X_y=True)
+    signed = features * (2 * labels - 1)[:, None]
+
+    def fun(x):
+        margins = signed @ x
+        value = np.logaddexp(0, -margins).mean() + 5e-5 * (x @ x)
+        return value, 1e-4 * x - expit(-margins) @ signed / len(signed)
+
+    return fun
+
+
+def test_few_unknowns_get_a_memory_that_beats_bfgs_and_maxcor_shortens_it():
+    fun, x0 = unscaled_logistic(), np.zeros(30)
+    result = minimize(fun, x0, jac=True)
+    peer = scipy.optimize.minimize(fun, x0, jac=True, method="BFGS", tol=1e-7)
+    assert result.success
+    assert peer.fun - 1e-9 < result.fun <= peer.fun
+    assert result.nfev <= peer.nfev
+    short = minimize(fun, x0, jac=True, options={"maxcor": 3, "maxfun": 3 * result.nfev})
+    assert short.fun > result.fun * (1 + 1e-6)

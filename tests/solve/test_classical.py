@@ -105,7 +105,7 @@ def test_a_diverging_run_is_shown_as_it_is(method):
 
 
 def test_watching_nesterov_does_not_change_its_result():
-    fun, options = bowl([1.0, 2, 3]), {"lr": 0.1, "momentum": 0.5}
+    fun, options = bowl([1.0, 2, 3]), {"lr": 0.1, "momentum": 0.5, "gtol": 1e-5}
     plain = minimize(fun, np.zeros(3), jac=True, method="nesterov", options=options)
     options["history"] = True
     watched = minimize(fun, np.zeros(3), jac=True, method="nesterov", options=options)

@@ -128,16 +128,18 @@ def test_forward_differences_cannot_fake_a_minimum():
     assert abs(2e6 * (result.x[0] - 1)) < 1.1e-5
 
 
-def test_differences_lost_in_rounding_are_no_success():
-    result = minimize(lambda x: 1e15 + (x[0] - 3) ** 2, [0.0])
+def test_differences_lost_in_rounding_do_not_meet_a_given_tolerance():
+    result = minimize(lambda x: 1e15 + (x[0] - 3) ** 2, [0.0], tol=1e-5)
     assert (result.success, result.status) == (False, Status.ROUNDING_FLOOR)
 
 
 @pytest.mark.parametrize("jac", [None, "2-point", "3-point"])
-def test_float32_values_of_float64_unknowns_are_no_false_success(jac):
-    result = minimize(lambda x: np.float32(100 + 0.01 * (x[0] - 3) ** 2), [0.0], jac=jac)
-    assert (result.success, result.status) == (False, Status.ROUNDING_FLOOR)
-    result = minimize(lambda x: np.float32((x[0] - 3) ** 2), [0.0], jac=jac)
+@pytest.mark.parametrize("kind", [np.float32, float])
+def test_float32_values_of_float64_unknowns_are_minimized_to_their_precision(jac, kind):
+    result = minimize(lambda x: kind(np.float32(100 + 0.01 * (x[0] - 3) ** 2)), [0.0], jac=jac)
+    assert result.success
+    assert result.fun == pytest.approx(100, abs=2e-5)
+    result = minimize(lambda x: kind(np.float32((x[0] - 3) ** 2)), [0.0], jac=jac)
     assert result.x[0] == pytest.approx(3, abs=1e-3)
 
 
@@ -208,7 +210,7 @@ def test_any_kind_of_start_gets_the_same_result(method, options):
 
 def test_a_start_at_the_minimum_is_returned_as_a_copy():
     result = minimize(bowl(CENTRE), CENTRE, jac=True)
-    assert (result.success, result.nit, result.nfev) == (True, 0, 1)
+    assert (result.success, result.nit, result.nfev) == (True, 0, 1 + len(CENTRE))
     assert not np.shares_memory(result.x, CENTRE)
 
 
@@ -226,7 +228,7 @@ def test_the_scale_of_the_objective_does_not_matter(method, scale, penalty):
 
     result = solve(scale)
     assert_allclose(result.x, solve(1.0).x, atol=1e-3)
-    assert result.success or (scale > 1 and result.status == Status.ROUNDING_FLOOR)
+    assert result.success
     assert result.nfev < 1000
 
 

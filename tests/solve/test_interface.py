@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import sys
 from collections import deque
 
 import numpy as np
@@ -59,6 +60,41 @@ def test_finite_differences_keep_shape_and_dtype(centre):
     assert {(x.shape, x.dtype) for x in fun.points} == {(centre.shape, centre.dtype)}
 
 
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"eps": 1e-3}, [1e-3, 1e-3]),
+        ({"eps": [1e-3, 1e-5]}, [1e-3, 1e-5]),
+        ({"finite_diff_rel_step": 1e-4}, [1.2e-4, 1e-4]),
+    ],
+)
+def test_given_difference_steps_are_the_ones_taken(options, steps):
+    fun = recorded(rosen)
+    result = minimize(fun, START, options=options)
+    assert_allclose(np.array(fun.points[1:3]) - START, np.diag(steps), atol=1e-15)
+    assert_allclose(result.x, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["ftol", "xtol"])
+def test_ftol_and_xtol_stop_at_the_first_step_that_small(name):
+    fun, x0, options = bowl(np.ones(50), 1e3), np.full(50, 2.0), {name: 1e-3, "history": True}
+    result = minimize(fun, x0, jac=True, method="nesterov", options=options)
+    values, points = result.history.fun, result.history.x
+    shares = {
+        "ftol": np.abs(np.diff(values)) / np.maximum(values[:-1], 1),
+        "xtol": (np.abs(np.diff(points, axis=0)) / np.maximum(points[1:], 2)).max(axis=1),
+    }[name]
+    assert result.success
+    assert shares[-1] <= 1e-3 < shares[:-1].min()
+
+
+def test_x_scale_sets_the_first_step():
+    fun, scale = recorded(bowl([1.0, 1.0], stiffest=1)), np.array([1, 10])
+    assert minimize(fun, [3.0, 3.0], jac=True, options={"x_scale": scale}).success
+    move = fun.points[1] - 3
+    assert_allclose(move / move[0], scale**2)
+
+
 def test_finite_differences_with_a_fixed_unknown():
     result = minimize(rosen, START, bounds=[(0.5, 0.5), (None, None)])
     assert result.success
@@ -73,11 +109,11 @@ def test_args_and_a_scalar_start(args):
 
 @every_setting
 @pytest.mark.parametrize("scale", [1e-7, 1.0])
-def test_the_default_tolerance_is_relative_for_small_gradients(method, options, scale):
+def test_a_minimum_at_zero_is_reached_from_any_distance(method, options, scale):
     fun, x0 = bowl(np.zeros(3)), np.full(3, scale)
     result = minimize(fun, x0, jac=True, method=method, options=options)
     assert result.success
-    assert np.abs(fun(result.x)[1]).max() <= 1e-5 * min(1, 10 * scale)
+    assert np.abs(fun(result.x)[1]).max() <= 1e-8 * scale
     assert_array_equal(result.jac, fun(result.x)[1])
 
 
@@ -128,10 +164,12 @@ def test_bounds_that_are_arrays_of_one_number():
     assert_allclose(minimize(rosenbrock, START, jac=True, bounds=pairs).x, [0.5, 0.25], atol=1e-6)
 
 
-def test_progress_and_disp(capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_only_on_a_terminal_and_disp_always(is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     result = minimize(rosenbrock, START, jac=True, options={"progress": True, "disp": True})
     printed = capsys.readouterr()
-    assert f"{result.nit} steps" in printed.err
+    assert f"{result.nit} steps" in printed.err if is_terminal else not printed.err
     assert result.message in printed.out
 
 
@@ -188,12 +226,18 @@ def test_forms_of_bounds(bounds):
         ({"fun": np.linalg.norm, "jac": "cs"}, ValueError, "carries complex numbers"),
         ({"fun": lambda x: None}, TypeError, "real number, got None"),
         ({"fun": lambda x: 1j}, TypeError, "real number"),
+        ({"options": {"maxcor": 2.5}}, ValueError, "maxcor must be a number, whole"),
+        ({"options": {"x_scale": [1, 0]}}, ValueError, "x_scale must hold positive"),
+        ({"options": {"x_scale": "jac"}}, ValueError, "x_scale must hold positive"),
+        ({"options": {"x_scale": [1, 2, 3]}}, ValueError, "x_scale.*does not fit"),
+        ({"jac": None, "options": {"eps": 1, "finite_diff_rel_step": 1}}, ValueError, "not both"),
+        ({"bounds": {"a": (0, 1)}}, TypeError, "by name only if x0 is a dict"),
         ({"tol": -1}, ValueError, "gtol must be"),
         ({"method": "nesterov", "options": {"lr": 0}}, ValueError, "lr must be"),
         ({"method": "nesterov", "options": {"momentum": 1.5}}, ValueError, r"in \[0, 1\]; got 1.5"),
         ({"method": "nesterov", "options": {"restart": "no"}}, ValueError, "True or False"),
         ({"bounds": [(1, 0), (0, 1)]}, ValueError, "lower bound is above"),
-        ({"bounds": [(0, 1)] * 3}, ValueError, "do not fit"),
+        ({"bounds": [(0, 1)] * 3}, ValueError, "does not fit"),
         ({"bounds": [(0, 1, 2)]}, ValueError, "pairs"),
         ({"bounds": (0, np.ones(2))}, ValueError, r"Bounds\(lower, upper\)"),
         ({"bounds": [(0, 1), None]}, ValueError, "pairs"),
@@ -213,7 +257,10 @@ def test_bad_input_names_its_cause(change, error, cause):
 @pytest.mark.parametrize(
     ("change", "category", "cause"),
     [
-        ({"options": {"ftol": 1}}, OptimizeWarning, "Unknown solver options: ftol"),
+        ({"options": {"maxls": 1}}, OptimizeWarning, "Unknown solver options: maxls"),
+        ({"options": {"eps": 1}}, OptimizeWarning, "Unknown solver options: eps"),
+        ({"options": {"maxcor": 1}, "prox": prox.L1(1)}, OptimizeWarning, "options: maxcor"),
+        ({"options": {"x_scale": 1}, "method": "nesterov"}, OptimizeWarning, "options: x_scale"),
         ({"options": {"lr": 1}}, OptimizeWarning, "Unknown solver options: lr"),
         ({"hess": np.eye}, RuntimeWarning, "does not use Hessian"),
     ],

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.optimize import lsq_linear
+from scipy.optimize import brentq, lsq_linear
 
 from inertial import minimize, prox
-from inertial.solve.prox import tv_dual
-from tests.solve.functions import SETTINGS, bowl, least_squares
+from tests.solve.functions import SETTINGS, bowl, least_squares, recorded
 
 every_setting = pytest.mark.parametrize(("method", "options"), SETTINGS)
 
@@ -68,12 +67,6 @@ def test_lasso_meets_its_optimality_conditions_at_about_one_evaluation_a_step():
     assert result.nfev < 1.3 * result.nit
 
 
-@pytest.fixture(params=["numpy", "compiled"])
-def both_kernels(request, monkeypatch):
-    monkeypatch.setattr(tv_dual, "COMPILED_FROM", 0 if request.param == "compiled" else np.inf)
-
-
-@pytest.mark.usefixtures("both_kernels")
 @pytest.mark.parametrize("shape", [(1,), (7,), (1, 5), (40, 30), (2, 600), (3, 4, 2, 3)])
 def test_tv_value(shape):
     x = noise(shape)
@@ -83,7 +76,6 @@ def test_tv_value(shape):
     assert prox.TV(2, axes=-1)(x) == pytest.approx(2 * np.abs(steps[-1]).sum())
 
 
-@pytest.mark.usefixtures("both_kernels")
 @pytest.mark.parametrize("shape", [(12,), (4, 5), (3, 2, 3)])
 def test_anisotropic_tv_agrees_with_its_dual_solved_by_scipy(shape):
     x = noise(shape)
@@ -94,7 +86,6 @@ def test_anisotropic_tv_agrees_with_its_dual_solved_by_scipy(shape):
     assert_allclose(result.ravel(), x.ravel() - matrix @ field, atol=1e-6)
 
 
-@pytest.mark.usefixtures("both_kernels")
 def test_isotropic_tv_by_hand():
     # Only the corner has two differences. It falls by √2·weight, and the rest rise together.
     result = prox.TV(0.1).prox([[1, 0], [0, 0]], 1, rtol=1e-13)
@@ -107,21 +98,11 @@ def test_complex_tv_commutes_with_a_phase():
     assert_allclose(prox.TV(0.3).prox(phase * x, 1), phase * prox.TV(0.3).prox(x, 1), atol=1e-9)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 25, 30), np.float32), ((40, 30), complex)])
-def test_compiled_tv_takes_the_same_steps(shape, dtype, monkeypatch):
-    def solve():
-        x = noise(shape, dtype)
-        return minimize(bowl(x), x, jac=True, prox=prox.TV(0.5), options={"maxiter": 3}).x
-
-    expected = solve()
-    monkeypatch.setattr(tv_dual, "COMPILED_FROM", 0)
-    assert_allclose(solve(), expected, atol=1e-5, strict=True)
-
-
 @every_setting
 def test_tv_with_bounds_is_solved_to_the_tolerance(method, options):
     x0, penalty = noise((4, 5)), prox.TV(0.5, isotropic=False)
     fun = bowl(x0)
+    options = options | {"gtol": 1e-5}
     result = minimize(fun, x0, (), method, True, bounds=(-0.5, 0.5), options=options, prox=penalty)
     # For this kind of TV, the proximal point within constant bounds is the clipped one.
     mapped = penalty.prox(result.x - 0.1 * fun(result.x)[1], 0.1, rtol=1e-14).clip(-0.5, 0.5)
@@ -143,7 +124,7 @@ def test_a_weight_of_zero(penalty):
     assert_allclose(result.x, [1, 2], atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [prox.L1, prox.TV])
+@pytest.mark.parametrize("kind", [prox.L1, prox.TV, lambda weight: prox.GroupL1(weight, 0)])
 def test_bad_weights_and_steps(kind):
     for weight in (-1, np.nan, np.inf):
         with pytest.raises(ValueError, match="weight must be"):
@@ -180,3 +161,99 @@ def test_pyproximal_l1_agrees_with_ours_but_refuses_bounds():
     assert result.fun == pytest.approx(expected.fun, rel=1e-10)
     with pytest.raises(ValueError, match="bounds cannot be combined with L1"):
         minimize(fun, np.ones(20), jac=True, prox=theirs, bounds=(0, 1))
+
+
+def test_an_inexact_projection_is_no_fault_of_the_gradient():
+    theirs, fun = pytest.importorskip("pyproximal").L1Ball(30, 0.5), least_squares(20, 30)[0]
+    result, exact = (
+        minimize(fun, np.zeros(30), jac=True, prox=p) for p in (theirs, prox.L1Ball(0.5))
+    )
+    assert result.success
+    assert result.fun == pytest.approx(exact.fun, rel=1e-3)
+    strict = minimize(fun, np.zeros(30), jac=True, prox=theirs, tol=1e-10)
+    assert "inexact prox" in strict.message
+
+
+def test_tv_from_a_start_that_fits_the_data_costs_no_more_than_from_zeros():
+    rng, image = np.random.default_rng(0), np.pad(np.ones((6, 6)), 5)
+    mask = rng.random(image.shape) < 0.5
+    mask[0, 0] = True
+    seen = mask * np.fft.fft2(image + 0.01 * noise(image.shape), norm="ortho")
+
+    def fun(x):
+        residual = mask * np.fft.fft2(x, norm="ortho") - seen
+        return 0.5 * np.sum(np.abs(residual) ** 2), np.fft.ifft2(residual, norm="ortho")
+
+    starts = 0 * seen, np.fft.ifft2(seen, norm="ortho")
+    cold, warm = (minimize(fun, x0, jac=True, prox=prox.TV(0.02)) for x0 in starts)
+    assert cold.success and warm.success
+    assert warm.fun == pytest.approx(cold.fun, rel=1e-7)
+    assert warm.nfev < 1.5 * cold.nfev
+
+
+def test_group_l1_by_hand():
+    penalty = prox.GroupL1([1, 2, 0], [7, 3, 7, 9])
+    assert penalty([3, -1, 4, 5]) == 11
+    assert_allclose(penalty.prox([3, -1, 4, 5], 1), [1.8, 0, 2.4, 5])
+    rows = prox.GroupL1(1, np.arange(2)[:, None])
+    assert_allclose(rows.prox([[3j, 4], [0, 0]], 1), [[2.4j, 3.2], [0, 0]])
+
+
+@pytest.mark.parametrize("method", ["auto", "nesterov"])
+def test_group_lasso_meets_its_optimality_conditions(method):
+    fun = least_squares(30, 40)[0]
+    result = minimize(fun, np.zeros(40), (), method, True, prox=prox.GroupL1(9, np.arange(40) // 4))
+    x, grad = result.x.reshape(10, 4), result.jac.reshape(10, 4)
+    norms = np.linalg.norm(x, axis=1, keepdims=True)
+    kept = norms[:, 0] > 0
+    assert result.success
+    assert 1 < kept.sum() < 9
+    assert_allclose(grad[kept], -9 * x[kept] / norms[kept], atol=1e-4)
+    assert np.linalg.norm(grad[~kept], axis=1).max() <= 9
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("radius", [1e-3, 1, 12])
+def test_projections_agree_with_a_search_for_their_threshold(radius, dtype):
+    def cut(sizes):
+        level = brentq(lambda t: np.maximum(sizes - t, 0).sum() - radius, -99, 99, xtol=1e-15)
+        return np.maximum(sizes - level, 0)
+
+    x = noise((4, 5), dtype)
+    assert_allclose(prox.Simplex(radius).prox(x.real, 1), cut(x.real), atol=1e-13)
+    assert_allclose(prox.L1Ball(radius).prox(x, 1), np.sign(x) * cut(np.abs(x)), atol=1e-13)
+
+
+def test_sets_at_their_edges():
+    assert_array_equal(prox.L1Ball(2).prox([1, -0.5], 1), [1, -0.5])
+    assert_array_equal(prox.L1Ball(0).prox([1, -0.5], 1), [0, 0])
+    assert_array_equal(prox.Simplex().prox([1e20, 1e20, 0], 1), [0.5, 0.5, 0])
+    assert (prox.Simplex()([0.3, 0.7]), prox.Simplex()([0.3, 0.6])) == (0, np.inf)
+    assert (prox.L1Ball()([0.3, -0.6]), prox.L1Ball()([0.5, -0.6])) == (0, np.inf)
+
+
+@pytest.mark.parametrize("method", ["auto", "gradient-descent"])
+def test_mixture_weights_stay_on_the_simplex(method):
+    counts = np.array([5.0, 0, 3, 2])
+    fun = recorded(lambda x: (-counts @ np.log(x + 1e-300), -counts / (x + 1e-300)))
+    result = minimize(fun, np.ones(4), (), method, True, prox=prox.Simplex())
+    assert result.success
+    assert_allclose(result.x, counts / 10, atol=1e-6)
+    assert_allclose(np.sum(fun.points, axis=1), 1)
+    assert np.min(fun.points) == result.x[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "cause"),
+    [
+        (lambda: prox.Simplex(-1), ValueError, "radius must be"),
+        (lambda: prox.Simplex().prox([1j], 1), ValueError, "needs a real x"),
+        (lambda: prox.GroupL1(1, [[0, 1], [2]]), TypeError, "a whole number"),
+        (lambda: prox.GroupL1([1, 2, 3], [0, 1]), ValueError, "there are 2 groups"),
+        (lambda: prox.GroupL1(1, [0, 1])([1, 2, 3]), ValueError, "does not fit"),
+        (lambda: minimize(sum, [1], bounds=(0, 1), prox=prox.L1Ball()), ValueError, "only with L1"),
+    ],
+)
+def test_bad_sets_and_groups(build, error, cause):
+    with pytest.raises(error, match=cause):
+        build()

@@ -14,7 +14,7 @@ from inertial.plot.runs import loss, paths
 
 if TYPE_CHECKING:
     from inertial.solve.compare import Run
-    from inertial.solve.problems import Problem
+    from inertial.solve.examples import Problem
 
 
 def comparison(problem: "Problem", runs: Sequence["Run"]) -> Figure:

@@ -5,25 +5,26 @@ from typing import Any
 from warnings import warn
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.optimize import OptimizeResult
 
 from inertial.solve.bounds import Box, read_bounds
-from inertial.solve.layout import Layout, as_inexact
+from inertial.solve.forms import read_unknowns
+from inertial.solve.inverse_hessian import InverseHessian
 from inertial.solve.loop import Run
 from inertial.solve.methods import METHODS
-from inertial.solve.objective import Objective
-from inertial.solve.options import read_options
+from inertial.solve.objective import Objective, uses_differences
+from inertial.solve.options import FOR_DIFFERENCES, read_options
 from inertial.solve.penalty import ForeignPenalty, Penalty
 from inertial.solve.problem import Problem
-from inertial.solve.prox import L1, TV
-from inertial.solve.vectors import vectors_for
-from inertial.solve.watchers import Watchers
+from inertial.solve.prox.operator import Operator
+from inertial.solve.status import MESSAGES, Status
+from inertial.solve.unknowns import Unknowns
+from inertial.solve.watchers import Result, Watchers
 
 
 def minimize(
     fun: Callable[..., Any],
-    x0: ArrayLike,
+    x0: Any,
     args: Any = (),
     method: str | None = "auto",
     jac: Callable[..., Any] | bool | str | None = None,
@@ -40,20 +41,23 @@ def minimize(
     """Minimize `fun(x, *args)`, plus the penalty `prox` if given, within `bounds`.
 
     The arguments and the result are those of `scipy.optimize.minimize`, except that `x0` may
-    have any shape and be float32 or complex; `fun`, `jac` and the result then keep both.
+    have any shape and be float32 or complex. It may also be a torch tensor, a list or dict of
+    tensors, or a module, which is updated in place. `fun`, `jac` and `result.x` have its form.
 
     Args:
         method: "auto", which needs no tuning, "heavy-ball", "nesterov" or "gradient-descent".
-        jac: The gradient as a function; True if `fun` returns (value, gradient); None for
-            finite differences. For complex x it is ∂f/∂Re(x) + i·∂f/∂Im(x).
+        jac: The gradient as a function; True if `fun` returns (value, gradient); None for finite
+            differences or, with torch, autograd. For complex x it is ∂f/∂Re(x) + i·∂f/∂Im(x).
         bounds: A `Bounds`, a (low, high) pair for each unknown, or one pair for all.
         tol: The default for `gtol`.
-        options: `gtol`, `maxiter`, `maxfun`, `history`, `progress` and `disp`; for the named
-            methods also `lr`, `momentum` and `restart`.
-        prox: `inertial.prox.L1`, `inertial.prox.TV`, or an operator in PyProximal's style.
+        options: `gtol`, `ftol`, `xtol`, `maxiter`, `maxfun`, `history`, `progress` and `disp`;
+            for "auto" also `maxcor` and `x_scale`; for the other methods `lr`, `momentum` and
+            `restart`; and for finite differences `eps` or `finite_diff_rel_step`.
+        prox: A penalty from `inertial.prox`, or an operator in PyProximal's style.
 
-    `success` means that ‖g‖∞ ≤ `gtol` at the returned point, where g is the gradient or, with
-    `bounds` or `prox`, the gradient mapping. `gtol` defaults to 1e-5·min(1, ‖g₀‖∞).
+    By default, `success` means that the result is a minimum to working accuracy, by a test that
+    does not depend on the units of `fun` or x. Given `gtol`, it means that ‖g‖∞ ≤ `gtol`, where g
+    is the gradient or, with `bounds` or `prox`, the gradient mapping.
 
     >>> from scipy.optimize import rosen, rosen_der
     >>> minimize(rosen, [-1.2, 1.0], jac=rosen_der).x.round(4)
@@ -70,30 +74,58 @@ def minimize(
         if given is not None:
             message = f"Method {name} does not use Hessian information ({label})."
             warn(message, RuntimeWarning, stacklevel=2)
-    steps, own_options = METHODS[name]
+    unknowns, start = read_unknowns(np.atleast_1d(x0) if np.isscalar(x0) else x0, "x0")
+    if not (len(start) and unknowns.vectors.xp.isfinite(start).all()):
+        raise ValueError("x0 holds NaN or inf" if len(start) else "x0 is empty")
+    box = read_bounds(bounds, unknowns)
+    penalty = _penalty(prox, unknowns, box)
+
+    taken = METHODS[name].options
+    if uses_differences(jac, unknowns):
+        taken |= FOR_DIFFERENCES
+    if prox is not None:  # proximal steps keep no memory, and some must treat all unknowns alike
+        taken -= {"maxcor", "x_scale"} if penalty.needs_step else {"maxcor"}
     given_options = dict(options or {})
     if given_options.get("gtol") is None:
         given_options["gtol"] = tol
-    settings = read_options(given_options, name, own_options)
+    settings = read_options(given_options, name, taken, unknowns)
     if name == "heavy-ball" and settings.lr is None:
         raise ValueError(
-            "method 'heavy-ball' needs options={'lr': ...}; "
-            "method 'auto' is the heavy ball that chooses its own"
+            "method 'heavy-ball' needs options={'lr': ...}; method 'auto' chooses its own steps"
         )
 
-    start = as_inexact(np.atleast_1d(x0) if np.isscalar(x0) else x0, "x0")
-    if start.size == 0 or not np.isfinite(start).all():
-        raise ValueError("x0 holds NaN or inf" if start.size else "x0 is empty")
-    layout = Layout(start)
-    box = read_bounds(bounds, layout)
-    objective = Objective(fun, jac, args if isinstance(args, tuple) else (args,), layout, box)
-    problem = Problem(objective, _penalty(prox, layout, box), vectors_for(layout))
+    arguments = args if isinstance(args, tuple) else (args,)
+    objective = Objective(fun, jac, arguments, unknowns, box, settings)
+    start = penalty.enter(start)
+    problem = Problem(objective, penalty, start, settings)
     watchers = Watchers(problem, settings, callback)
     try:
         with np.errstate(all="ignore"):  # overflow is an outcome here, and gets its own status
-            result: OptimizeResult = Run(problem, start, settings, watchers).solve(steps)
+            run = Run(problem, METHODS[name], start, settings, watchers)
+            del start
+            status, point = run.solve()
+    except BaseException:
+        if hasattr(problem, "best"):  # a module is left at the best point, not at the last trial
+            unknowns.argument(problem.best.x)
+        raise
     finally:
         watchers.close()
+    problem.curvature = None  # `hess_inv` keeps the problem alive
+    result: OptimizeResult = Result(
+        message=MESSAGES[status],
+        success=status is Status.CONVERGED,
+        status=int(status),
+        fun=point.total,
+        x=unknowns.argument(point.x),
+        nit=run.nit,
+        jac=unknowns.shaped(point.grad),
+        nfev=objective.nfev,
+        njev=objective.njev,
+    )
+    if prox is None:
+        result["hess_inv"] = InverseHessian(problem, point)
+    if settings.history:
+        result["history"] = watchers.history()
     if settings.disp:
         print(f"{result.message} fun={result.fun:.8g}, nit={result.nit}, nfev={result.nfev}")
     return result
@@ -101,7 +133,7 @@ def minimize(
 
 def scipy_method(
     fun: Callable[..., Any],
-    x0: ArrayLike,
+    x0: Any,
     args: Any = (),
     *,
     jac: Any = None,
@@ -135,9 +167,9 @@ def scipy_method(
     )
 
 
-def _penalty(prox: Any, layout: Layout, box: Box | None) -> Penalty:
+def _penalty(prox: Any, unknowns: Unknowns, box: Box | None) -> Penalty:
     if prox is None:
-        return Penalty(layout, box)
-    if isinstance(prox, L1 | TV):
-        return prox.bind(layout, box)
-    return ForeignPenalty(prox, layout, box)
+        return Penalty(unknowns, box)
+    if isinstance(prox, Operator):
+        return prox.bind(unknowns, box)
+    return ForeignPenalty(prox, unknowns, box)

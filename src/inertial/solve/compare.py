@@ -8,7 +8,7 @@ import numpy as np
 
 from inertial import theory
 from inertial.solve import Status, minimize
-from inertial.solve.problems import Point, Problem
+from inertial.solve.examples import Point, Problem
 
 _DIVERGED = 1e20  # times the first error; a well-tuned transient reaches 0.26·√κ
 _PATIENCE = 20

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from inertial.solve.layout import Vector
-from inertial.solve.vectors import Vectors
+from inertial.solve.vectors import Vector, Vectors, conjugate_step
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -57,8 +56,11 @@ def _move(start: Vector, scale: float, vector: Vector, result: Vector) -> None:
         result[i] = start[i] + scale * vector[i]
 
 
+_step_element = kernel(conjugate_step)
+
+
 @kernel
-def _glide(
+def _conjugate_step(
     x: Vector,
     grad: Vector,
     direction: Vector,
@@ -69,22 +71,22 @@ def _glide(
     next_step: float,
     ahead: Vector,
     spare: Vector,
-) -> tuple[float, float, tuple[Vector, Vector]]:
+) -> tuple[float, float]:
     squared = slope = 0.0
     for i in range(len(x)):
-        x[i] += step * direction[i]
-        new_grad = grad[i] + ratio * (trial_grad[i] - grad[i])
-        new_direction = momentum * direction[i] - new_grad
-        grad[i], direction[i] = new_grad, new_direction
-        ahead[i] = spare[i] = x[i] + next_step * direction[i]
+        new_x, new_grad, new_direction, next_x = _step_element(
+            x[i], grad[i], direction[i], trial_grad[i], step, ratio, momentum, next_step
+        )
+        x[i], grad[i], direction[i] = new_x, new_grad, new_direction
+        ahead[i] = spare[i] = next_x
         squared += new_grad * new_grad
         slope += new_grad * new_direction
-    return squared, slope, (ahead, spare)
+    return squared, slope
 
 
 class CompiledVectors(Vectors):
-    def __init__(self) -> None:
-        self.dot = _dot
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype, self.dot = dtype, _dot
 
     add = staticmethod(_add)
 
@@ -95,8 +97,9 @@ class CompiledVectors(Vectors):
         copy = np.empty_like(vector)
         return copy, *_dots(vector, first, second, copy)
 
-    def glide(self, x: Vector, *rest: Any) -> Any:
-        return _glide(x, *rest, np.empty_like(x), np.empty_like(x))
+    def conjugate_step(self, *arguments: Any) -> Any:
+        ahead, spare = np.empty_like(arguments[0]), np.empty_like(arguments[0])
+        return *arguments[:3], ahead, spare, *_conjugate_step(*arguments, ahead, spare)
 
     def moved(self, start: Vector, scale: float, vector: Vector) -> Vector:
         result = np.empty_like(start)

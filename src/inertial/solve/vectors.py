@@ -1,19 +1,40 @@
-"""The vector work of a step, in few calls and without temporaries."""
+"""The solver's arithmetic on flat vectors, for NumPy. Subclasses compile it, or run it in torch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import blas
 
-from inertial.solve.layout import Layout, Vector
+Array: TypeAlias = NDArray[Any]
+#: Contiguous, one-dimensional, float32 or float64. With `TensorVectors` it is a tensor, so code
+#: that holds one keeps to operators, the methods of `Vectors` and the functions in `Vectors.xp`.
+Vector: TypeAlias = NDArray[Any]
 
 #: OpenBLAS starts threads above 10,000 elements, and SciPy's would then compete with NumPy's.
 BLAS_BLOCK = 10_000
-#: From this length on, a run lasts long enough to repay loading Numba.
-COMPILED_FROM = 50_000
-#: In bytes. glibc learns nothing from the freeing of a block above 32 MiB.
-LARGEST_HEAP_BLOCK = 31 * 2**20
+
+
+def conjugate_step(
+    x: Any,
+    grad: Any,
+    direction: Any,
+    trial_grad: Any,
+    step: float,
+    ratio: float,
+    momentum: float,
+    next_step: float,
+) -> tuple[Any, Any, Any, Any]:
+    """One heavy-ball step, for whole vectors or for one element of each.
+
+    The new gradient is interpolated, `ratio` of the way to `trial_grad`. Returns the new x,
+    gradient and direction, and the point that lies `next_step` further on.
+    """
+    x = x + step * direction
+    grad = grad + ratio * (trial_grad - grad)
+    direction = momentum * direction - grad
+    return x, grad, direction, x + next_step * direction
 
 
 def _float32_dot(first: Vector, second: Vector) -> float:
@@ -31,13 +52,32 @@ _ROUTINES: dict[str, Any] = {
 class Vectors:
     """BLAS, called directly: on short vectors that costs a fraction of a NumPy expression."""
 
+    #: The module whose `where`, `maximum`, `sqrt` and so on take these vectors.
+    xp: Any = np
+    copy: Callable[[Vector], Vector] = staticmethod(np.ndarray.copy)
     dot: Callable[[Vector, Vector], float]
     _axpy: Callable[[Vector, Vector, int, float], Vector]
 
     def __init__(self, dtype: np.dtype[Any], length: int) -> None:
+        self.dtype: Any = dtype
         self.dot, self._axpy, self._argmax = _ROUTINES[dtype.char]
         if length > BLAS_BLOCK:
             self.dot, self._axpy = _in_blocks(self.dot, self._axpy, length)
+
+    def from_numpy(self, array: Array) -> Vector:
+        """A copy of `array` in the vectors' precision, where they are stored."""
+        return np.array(array, self.dtype, order="C")
+
+    def to_numpy(self, vector: Vector) -> Array:
+        """A copy of `vector` in float64."""
+        return vector.astype(float)
+
+    def empty(self, *shape: int) -> Array:
+        return np.empty(shape, self.dtype)
+
+    def uniform(self, length: int, seed: int) -> Vector:
+        """Random numbers from 0 to 1."""
+        return np.random.default_rng(seed).random(length, self.dtype)
 
     def dots(self, vector: Vector, first: Vector, second: Vector) -> tuple[float, float, float]:
         """The products of `vector` with itself, `first` and `second`."""
@@ -47,7 +87,7 @@ class Vectors:
     def copy_and_dots(
         self, vector: Vector, first: Vector, second: Vector
     ) -> tuple[Vector, float, float, float]:
-        return vector.copy(), *self.dots(vector, first, second)
+        return self.copy(vector), *self.dots(vector, first, second)
 
     def add(self, target: Vector, scale: float, vector: Vector) -> None:
         """target += scale·vector."""
@@ -61,40 +101,27 @@ class Vectors:
         """‖vector‖∞. It may overlook NaN."""
         return abs(float(vector.item(self._argmax(vector))))
 
-    def glide(
-        self,
-        x: Vector,
-        grad: Vector,
-        direction: Vector,
-        trial_grad: Vector,
-        step: float,
-        ratio: float,
-        momentum: float,
-        next_step: float,
-    ) -> tuple[float, float, tuple[Vector, Vector]]:
-        """One heavy-ball step in place, with the gradient interpolated.
+    def highest(self, vector: Vector) -> float:
+        """The highest entry that is not NaN, or 0 if that is higher."""
+        return float(np.fmax.reduce(vector, initial=0))
 
-        Returns g·g, g·d, and two copies of the point that lies `next_step` further on.
+    def descending(self, vector: Vector) -> Vector:
+        return np.sort(vector)[::-1]
+
+    def sums_by_label(self, vector: Vector, labels: Array, count: int) -> Vector:
+        """For each label from 0 to count − 1, the sum of the entries that carry it."""
+        return np.bincount(labels, vector, count).astype(self.dtype, copy=False)
+
+    def conjugate_step(
+        self, *arguments: Any
+    ) -> tuple[Vector, Vector, Vector, Vector, Vector, float, float]:
+        """The results of `conjugate_step`, a copy of the last, and g·g and g·d.
+
+        It may overwrite x, the gradient and the direction.
         """
-        axpy, length = self._axpy, len(x)
-        axpy(direction, x, length, step)
-        axpy(trial_grad - grad, grad, length, ratio)
-        direction *= momentum
-        axpy(grad, direction, length, -1.0)
-        ahead = axpy(direction, x.copy(), length, next_step)
-        return self.dot(grad, grad), self.dot(grad, direction), (ahead, ahead.copy())
-
-
-def vectors_for(layout: Layout) -> Vectors:
-    length = layout.size * (2 if layout.is_complex else 1)
-    if length < COMPILED_FROM:
-        return Vectors(layout.real_dtype, length)
-    from inertial.solve.compiled import CompiledVectors
-
-    # glibc hands freed memory back to the system once it exceeds twice the largest block freed so
-    # far, and every step, `fun` included, would fault it in again. This block is never touched.
-    np.empty(min(8 * length * layout.real_dtype.itemsize, LARGEST_HEAP_BLOCK), np.uint8)
-    return CompiledVectors()
+        x, grad, direction, ahead = conjugate_step(*arguments)
+        squared, slope = self.dot(grad, grad), self.dot(grad, direction)
+        return x, grad, direction, ahead, self.copy(ahead), squared, slope
 
 
 def _in_blocks(dot: Any, axpy: Any, length: int) -> tuple[Any, Any]:

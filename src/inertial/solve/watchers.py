@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
-from inertial.solve.layout import Array, Vector
 from inertial.solve.options import Options
 from inertial.solve.problem import Point, Problem
 from inertial.solve.status import Status, Stop
+from inertial.solve.vectors import Vector
 
 Result: Any = OptimizeResult  # its type stubs take no fields
 
@@ -19,21 +19,21 @@ class Watchers:
     def __init__(
         self, problem: Problem, options: Options, callback: Callable[..., Any] | None
     ) -> None:
-        self._layout, self._as_user = problem.layout, problem.objective.as_user
+        self._unknowns, self._as_user = problem.unknowns, problem.objective.as_user
         self._callback = callback
         self._wants_result = callback is not None and _takes_result(callback)
-        self._history: list[tuple[Array, float]] | None = [] if options.history else None
+        self._history: list[tuple[Vector, float]] | None = [] if options.history else None
         self._bar = None
         if options.progress:
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(desc="minimize", unit=" steps")
+            self._bar = tqdm(desc="minimize", unit=" steps", disable=None)  # silent in a pipe
         self.need_values = options.history or self._wants_result
         self.are_present = options.history or options.progress or callback is not None
 
     def record(self, point: Point) -> None:
         if self._history is not None:
-            self._history.append((self._layout.shaped(point.x), point.total))
+            self._history.append((point.x, point.total))
 
     def step(self, nit: int, x: Vector, point: Point) -> None:
         """`point` is `x` evaluated if `need_values` is set, and may otherwise only be near it."""
@@ -43,7 +43,7 @@ class Watchers:
             self._bar.update()
         if self._callback is None:
             return
-        shaped = self._layout.shaped(x.copy())
+        shaped = self._unknowns.argument(self._unknowns.vectors.copy(x))
         try:
             if self._wants_result:
                 result = Result(x=shaped, fun=point.total, nit=nit)
@@ -59,7 +59,7 @@ class Watchers:
 
     def history(self) -> Any:
         points, values = zip(*self._history or (), strict=True)
-        return Result(x=np.stack(points), fun=np.array(values))
+        return Result(x=self._unknowns.stacked(points), fun=np.array(values))
 
 
 def _takes_result(callback: Callable[..., Any]) -> bool:

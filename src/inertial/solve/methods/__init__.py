@@ -5,9 +5,9 @@ from inertial.solve.methods import auto, gradient_descent, heavy_ball, nesterov
 
 _MOMENTUM_OPTIONS = frozenset({"lr", "momentum", "restart"})
 
-METHODS: dict[str, tuple[Method, frozenset[str]]] = {
-    "auto": (auto.steps, frozenset()),
-    "heavy-ball": (heavy_ball.steps, _MOMENTUM_OPTIONS),
-    "nesterov": (nesterov.steps, _MOMENTUM_OPTIONS),
-    "gradient-descent": (gradient_descent.steps, frozenset({"lr"})),
+METHODS: dict[str, Method] = {
+    "auto": Method(auto.steps, frozenset({"maxcor", "x_scale"}), uses_curvature=True),
+    "heavy-ball": Method(heavy_ball.steps, _MOMENTUM_OPTIONS),
+    "nesterov": Method(nesterov.steps, _MOMENTUM_OPTIONS),
+    "gradient-descent": Method(gradient_descent.steps, frozenset({"lr"})),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from inertial.rules.momentum import gradient_descent
-from inertial.solve.backtracking import Backtracking
+from inertial.solve.methods.backtracking import Backtracking
 from inertial.solve.options import Options
 from inertial.solve.problem import Iterate, Point, Problem
 

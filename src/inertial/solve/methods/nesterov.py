@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from inertial.rules.momentum import gradient_descent, heavy_ball
-from inertial.solve.backtracking import Backtracking
-from inertial.solve.layout import Vector
+from inertial.solve.methods.backtracking import Backtracking
 from inertial.solve.options import Options
 from inertial.solve.problem import Iterate, Point, Problem
+from inertial.solve.vectors import Vector
 
 
 def steps(problem: Problem, point: Point, options: Options) -> Iterator[Iterate]:
@@ -26,7 +24,7 @@ def _momentum(taken: int, constant: float | None) -> float:
 
 def _fixed(problem: Problem, ahead: Point, options: Options, lr: float) -> Iterator[Iterate]:
     penalty, vectors = problem.penalty, problem.vectors
-    x, velocity, taken, momentum = ahead.x, np.zeros_like(ahead.x), 0, 0.0
+    x, velocity, taken, momentum = ahead.x, vectors.xp.zeros_like(ahead.x), 0, 0.0
     while True:
         if problem.is_smooth:
             force = ahead.grad

@@ -8,24 +8,37 @@ uphill, and a step that fails to lower the value is taken again without it.
 from collections.abc import Iterator
 from math import nan
 
-from inertial.solve.backtracking import Backtracking
+from inertial.solve.methods.backtracking import Backtracking
+from inertial.solve.methods.scaling import MetricCheck, first_metric
+from inertial.solve.options import Options
 from inertial.solve.problem import Iterate, Point, Problem
 
 #: Steps up to nearly twice the inverse curvature are kept, since the value is checked anyway.
 LEEWAY = 1.9
 
 
-def steps(problem: Problem, point: Point) -> Iterator[Iterate]:
+def steps(problem: Problem, point: Point, options: Options) -> Iterator[Iterate]:
+    check = MetricCheck(problem)
+    while True:
+        problem.metric = first_metric(problem, point, options)
+        problem.curvature = None
+        yield from _accelerated(problem, point, check)
+        point = problem.best
+
+
+def _accelerated(problem: Problem, point: Point, check: MetricCheck) -> Iterator[Iterate]:
     vectors, search = problem.vectors, Backtracking(problem, point, LEEWAY)
     ahead = None
-    while True:
+    while not (check.is_due() and check.finds_better()):
         iterate = None
         if ahead is not None:
             step = search.step
             iterate = search.attempt(ahead) or search.attempt(ahead)
             if iterate is None:  # blame the extrapolation: no shorter step would mend its error
                 search.step = step
-            elif (rise := iterate.point.total - point.total) > 0 and rise > problem.noise(point):
+            elif (rise := iterate.point.total - point.total) > 0 and rise > problem.allowance(
+                point
+            ):
                 iterate = None
         ahead = None
         iterate = iterate or search.descend(point)

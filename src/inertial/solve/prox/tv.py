@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
-from numbers import Real
+from typing import Any
 from warnings import warn
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from inertial.solve.bounds import Box
-from inertial.solve.layout import Array, Layout, Vector, as_inexact
-from inertial.solve.penalty import Penalty, check_tau
-from inertial.solve.prox.tv_dual import Dual
+from inertial.solve.penalty import Penalty
+from inertial.solve.prox.operator import Operator, check_tau, checked_size
+from inertial.solve.unknowns import Unknowns, as_inexact
+from inertial.solve.vectors import Array, Vector
 
 #: Inside `minimize`, a step does this much at most. The next one carries on from there.
 SWEEPS_A_STEP = 256
@@ -21,7 +22,7 @@ ROUGH_SWEEPS = 16
 MAX_SWEEPS = 100_000
 
 
-class TV:
+class TV(Operator):
     """weight·Σ‖∇x‖, with forward differences along `axes` (by default all of them).
 
     The norm at each point is Euclidean, or with `isotropic=False` the sum over the axes.
@@ -30,19 +31,12 @@ class TV:
     def __init__(
         self, weight: float, *, axes: int | Sequence[int] | None = None, isotropic: bool = True
     ) -> None:
-        if not (isinstance(weight, Real) and 0 <= weight < inf):
-            raise ValueError(f"weight must be a number, finite and at least 0, got {weight!r}")
-        self.weight: float = float(weight)
+        self.weight = checked_size(weight, "weight")
         self.axes: int | Sequence[int] | None = axes
         self.isotropic: bool = isotropic
 
     def __repr__(self) -> str:
         return f"TV({self.weight}, axes={self.axes}, isotropic={self.isotropic})"
-
-    def __call__(self, x: ArrayLike) -> float:
-        x = as_inexact(x, "x")
-        layout = Layout(x)
-        return self.bind(layout, None).value(layout.flat(x, "x"))
 
     def prox(self, x: ArrayLike, tau: float, *, rtol: float = 1e-6) -> Array:
         """argmin self(z) + ‖z − x‖²/(2·tau), its value certified to a relative error of `rtol`."""
@@ -52,29 +46,35 @@ class TV:
         x = as_inexact(x, "x")
         if not np.isfinite(x).all():
             raise ValueError("x holds NaN or inf")
-        layout = Layout(x.astype(np.result_type(x, float)))
-        result = self.bind(layout, None).denoise(layout.flat(x, "x"), tau, rtol)
-        return layout.shaped(result).astype(x.dtype)
+        unknowns = Unknowns(x.shape, np.result_type(x, float))
+        result = self.bind(unknowns, None).denoise(unknowns.flat(x, "x"), tau, rtol)
+        return np.asarray(unknowns.shaped(result), x.dtype)
 
-    def bind(self, layout: Layout, box: Box | None) -> "_BoundTV":
-        return _BoundTV(self, layout, box)
+    def bind(self, unknowns: Unknowns, box: Box | None) -> "_BoundTV":
+        if unknowns.has_autograd:
+            raise TypeError("TV takes NumPy arrays, not tensors")
+        return _BoundTV(self, unknowns, box)
 
 
 class _BoundTV(Penalty):
-    is_separable = False
+    needs_step, is_elementwise = True, False
+    #: Its last digits come slowly.
+    accuracy, inexactness = 1e-9, 1e-6
 
-    def __init__(self, tv: TV, layout: Layout, box: Box | None) -> None:
-        super().__init__(layout, box)
-        ndim = len(layout.shape)
+    def __init__(self, tv: TV, unknowns: Unknowns, box: Box | None) -> None:
+        from inertial.solve.prox.tv_dual import Dual  # loads Numba
+
+        super().__init__(unknowns, box)
+        ndim = len(unknowns.shape)
         chosen = range(ndim) if tv.axes is None else normalize_axis_tuple(tv.axes, ndim)
-        axes = [axis for axis in chosen if layout.shape[axis] > 1]
+        axes = [axis for axis in chosen if unknowns.shape[axis] > 1]
         self._weight = tv.weight if axes else 0.0
-        self._dual = Dual(layout, box, axes, tv.isotropic)
+        self._dual = Dual(unknowns, box, axes, tv.isotropic)
 
     def value(self, x: Vector) -> float:
         return self._weight * self._dual.variation(x)[0]
 
-    def prox(self, x: Vector, step: float) -> Vector:
+    def prox(self, x: Vector, step: Any) -> Vector:
         if not self._weight:
             return self.clip(x)
         for sweeps, result in self._dual.ascend(x, step * self._weight):

@@ -10,35 +10,31 @@ differences, since `sweep` and `measure` are given an x with a stride of zeros a
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 
 from inertial.solve.bounds import Box
-from inertial.solve.layout import Array, Layout, Vector
-
-Strides: TypeAlias = tuple[int, ...]
-
-#: From this many points on, a run lasts long enough to repay loading Numba.
-COMPILED_FROM = 4096
+from inertial.solve.prox.tv_kernels import add_divergence, measure, sweep
+from inertial.solve.unknowns import Unknowns
+from inertial.solve.vectors import Array, Vector
 
 
 class Dual:
     """Keeps its field from call to call, so that each starts where the last one ended."""
 
     def __init__(
-        self, layout: Layout, box: Box | None, axes: Sequence[int], isotropic: bool
+        self, unknowns: Unknowns, box: Box | None, axes: Sequence[int], isotropic: bool
     ) -> None:
-        self._dtype, self._real, self._box = layout.dtype, layout.real_dtype.type, box
-        self._strides = tuple(prod(layout.shape[axis + 1 :]) for axis in axes)
-        inside = np.ones((len(axes), *layout.shape), dtype=np.uint8)
+        self._dtype, self._real, self._box = unknowns.dtype, unknowns.real_dtype.type, box
+        self._strides = tuple(prod(unknowns.shape[axis + 1 :]) for axis in axes)
+        inside = np.ones((len(axes), *unknowns.shape), dtype=np.uint8)
         for row, axis in zip(inside, axes, strict=True):
             np.moveaxis(row, axis, 0)[-1] = 0
-        inside = inside.reshape(len(axes), layout.size)
-        self._field = np.zeros(inside.shape, layout.dtype)
+        inside = inside.reshape(len(axes), unknowns.size)
+        self._field = np.zeros(inside.shape, unknowns.dtype)
         self._ahead = self._field.copy()
-        self._padded = np.zeros(layout.size + max(self._strides, default=0), layout.dtype)
-        self._x = self._padded[: layout.size]
+        self._padded = np.zeros(unknowns.size + max(self._strides, default=0), unknowns.dtype)
+        self._x = self._padded[: unknowns.size]
         self._taken = 0  # since momentum was last dropped
         self.sweeps = 0
         # The axes of a group share one Euclidean norm.
@@ -47,15 +43,6 @@ class Dual:
             (self._field[group], self._ahead[group], self._strides[group], inside[group])
             for group in (slice(first, first + width) for first in range(0, len(axes), width))
         ]
-        self._sweep, self._measure, self._diverge = sweep, measure, add_divergence
-        if layout.size >= COMPILED_FROM:
-            from inertial.solve.prox import tv_compiled as fast
-
-            self._sweep, self._measure, self._diverge = (
-                fast.sweep,
-                fast.measure,
-                fast.add_divergence,
-            )
 
     def ascend(self, noisy: Vector, strength: float) -> Iterator[tuple[int, Vector]]:
         """Yield the sweeps done and the denoised x, each time that the sweeps have doubled."""
@@ -67,7 +54,7 @@ class Dual:
             momentum = self._real(self._taken / (self._taken + 3))
             climb = 0.0
             for group in self._groups:
-                climb += self._sweep(self._padded, *group, rate, momentum)
+                climb += sweep(self._padded, *group, rate, momentum)
             self._taken = self._taken + 1 if climb >= 0 else 0
             sweeps += 1
             self.sweeps += 1
@@ -80,57 +67,10 @@ class Dual:
         """TV(x), and its duality gap against the present field."""
         self._x[:], total, gap = x.view(self._dtype), 0.0, 0.0
         for field, _, strides, inside in self._groups:
-            sums = self._measure(self._padded, field, strides, inside)
+            sums = measure(self._padded, field, strides, inside)
             total, gap = total + sums[0], gap + sums[1]
         return total, gap
 
     def _denoised(self, noisy: Array, strength: float, field: Array, x: Array) -> Array:
-        self._diverge(noisy, self._real(strength), field, self._strides, x)
+        add_divergence(noisy, self._real(strength), field, self._strides, x)
         return self._box.clip(x) if self._box else x
-
-
-def add_divergence(noisy: Array, strength: float, field: Array, strides: Strides, x: Array) -> None:
-    """x = noisy + strength·div field."""
-    np.add.reduce(field, out=x)
-    for row, stride in zip(field, strides, strict=True):
-        x[stride:] -= row[:-stride]
-    x *= strength
-    x += noisy
-
-
-def sweep(
-    x: Array,
-    field: Array,
-    ahead: Array,
-    strides: Strides,
-    inside: Array,
-    rate: float,
-    momentum: float,
-) -> float:
-    """One step from `ahead`, in place. The result is negative if momentum carried it downhill."""
-    new = ahead + rate * _differences(x, strides, inside)
-    new /= np.maximum(_lengths(new), 1)
-    velocity = new - field
-    climb = np.vdot(new - ahead, velocity).real
-    field[:], ahead[:] = new, new + momentum * velocity
-    return float(climb)
-
-
-def measure(x: Array, field: Array, strides: Strides, inside: Array) -> tuple[float, float]:
-    """Σ‖∇x‖, and Σ‖∇x‖ − ⟨field, ∇x⟩."""
-    differences = _differences(x, strides, inside)
-    total = float(_lengths(differences).sum(dtype=float))
-    return total, total - float(np.vdot(field, differences).real)
-
-
-def _differences(x: Array, strides: Strides, inside: Array) -> Array:
-    differences = np.empty(inside.shape, x.dtype)
-    for row, stride in zip(differences, strides, strict=True):
-        np.subtract(x[stride : stride + len(row)], x[: len(row)], out=row)
-    differences *= inside
-    return differences
-
-
-def _lengths(field: Array) -> Array:
-    lengths: Array = np.sqrt(np.add.reduce((field * field.conj()).real))
-    return lengths

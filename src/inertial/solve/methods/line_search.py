@@ -8,15 +8,17 @@ from collections.abc import Callable
 from math import copysign, inf, isfinite, nan, sqrt
 from typing import NamedTuple, TypeAlias
 
-from inertial.solve.layout import Vector
 from inertial.solve.problem import Point, Problem
 from inertial.solve.status import Status, Stop
+from inertial.solve.vectors import Vector
 
 DECREASE, FLATTENING = 1e-4, 0.9  # Wolfe's two constants
 #: A parabola may miss the value by this share of the gain, and be followed this far past the trial.
-ROUGH_FIT, ROUGH_REACH = 0.1, 4.0
+ROUGH_FIT, ROUGH_REACH = 0.03, 2.0
 EXACT_FIT, EXACT_REACH = 1e-3, 1e3
 MAX_TRIALS = 60
+#: After this many trials that were all too long, the search shrinks fast, until x stops moving.
+HOPEFUL_TRIALS = 6
 #: With an interpolated or roughly differenced gradient, its error is the likely cause of trouble.
 MAX_TRIALS_IN_DOUBT = 5
 
@@ -58,18 +60,22 @@ def search(
     """
     if not slope < 0:
         return None
-    vectors, value, noise = problem.vectors, start.fun, problem.noise(start)
+    vectors, value, noise = problem.vectors, start.fun, problem.allowance(start)
     low = behind = (0.0, value, slope)
     high: Sample | None = None
     is_sure = start.is_evaluated and not problem.objective.is_rough
-    for _ in range(MAX_TRIALS if is_sure else MAX_TRIALS_IN_DOUBT):
+    for done in range(MAX_TRIALS if is_sure else MAX_TRIALS_IN_DOUBT):
         x, spare = ready or (problem.penalty.clip(vectors.moved(start.x, step, direction)), None)
-        trial, trial_slope, overlap = problem.probe(x, direction, start.grad, spare)
+        if done >= HOPEFUL_TRIALS and high and not (x != start.x).any():
+            break
+        trial, trial_slope, overlap = problem.evaluate_with_dots(
+            x, direction, start.grad, spare, value + noise
+        )
         rise = trial.fun - value
         if not isfinite(rise + trial_slope + trial.grad_squared):
             if rise == -inf:
                 raise Stop(Status.UNBOUNDED)
-            high = (step, inf, nan)
+            high = (step, trial.fun if rise > noise else inf, nan)
         else:
             misfit = inf
             if trial_slope > slope:
@@ -85,7 +91,7 @@ def search(
                 ):
                     # Where the gradient all but vanishes, what is left of it is the fit's error.
                     squared = interpolated_square(start, trial, overlap, ratio)
-                    if squared > (misfit + problem.layout.eps) * start.grad_squared:
+                    if squared > (misfit + problem.unknowns.eps) * start.grad_squared:
                         return Line(trial, step, trial_slope, ratio, misfit, overlap)
             if rise > DECREASE * step * slope + noise or trial.fun > low[1] + noise:
                 high = (step, trial.fun, trial_slope)
@@ -101,6 +107,8 @@ def search(
         del trial, x  # two vectors that the next evaluation can use
         if high is None:
             step = min(_extend(behind, low), longest() if longest else inf)
+        elif done >= HOPEFUL_TRIALS and not low[0]:
+            step *= 0.01
         elif high[0] - low[0] > 1e-9 * high[0]:
             step = _narrow(low, high)
         else:
@@ -132,7 +140,9 @@ def _narrow(low: Sample, high: Sample) -> float:
     guess = _cubic_minimum(low, high)
     if high[1] > value:  # a cubic overshoots on a steep wall, so lean towards the parabola
         parabola = start - slope * width * width / (2 * (high[1] - value - slope * width))
-        guess = guess if guess < parabola else (guess + parabola) / 2
+        guess = (
+            guess if guess < parabola else (guess + parabola) / 2 if isfinite(guess) else parabola
+        )
     if not isfinite(guess):
         return start + (0.5 if start else 0.1) * width
     return min(max(guess, start + (0.1 if start else 0.01) * width), start + 0.9 * width)

@@ -2,9 +2,9 @@
 
 from math import inf
 
-from inertial.solve.layout import Vector
 from inertial.solve.problem import Iterate, Point, Problem
 from inertial.solve.status import Status, Stop
+from inertial.solve.vectors import Vector
 
 GROWTH = 1.1
 #: The first length is a blind guess. Until one is too long, low curvature may raise it this much.
@@ -18,10 +18,10 @@ class Backtracking:
     """A step may be `leeway` times the inverse curvature. Below 2, it is sure to descend."""
 
     def __init__(self, problem: Problem, start: Point, leeway: float = 1.0) -> None:
-        self._problem, self._leeway = problem, leeway
+        self._problem, self._leeway, self._metric = problem, leeway, problem.metric
         self._growth, self._doubts = EARLY_GROWTH, 0
-        self.step = problem.first_step(start)
-        #: The last step tried, as a vector.
+        self.step = problem.first_step(start, problem.metric)
+        #: The last step tried, divided by the metric: it points against the gradient mapping.
         self.move: Vector = start.x
 
     def descend(self, base: Point) -> Iterate:
@@ -34,12 +34,19 @@ class Backtracking:
     def attempt(self, base: Point) -> Iterate | None:
         """Try one step from `base`, and adjust the length for the next."""
         problem, vectors, step = self._problem, self._problem.vectors, self.step
-        x = problem.penalty.prox(vectors.moved(base.x, -step, base.grad), step)
+        if self._metric is None:
+            x = problem.penalty.prox(vectors.moved(base.x, -step, base.grad), step)
+        else:
+            lengths = step * self._metric
+            x = problem.penalty.prox(base.x - lengths * base.grad, lengths)
         point = problem.evaluate(x)
         if point.total == -inf:
             raise Stop(Status.UNBOUNDED)
         self.move = move = x - base.x
         distance, slope, new_slope = vectors.dots(move, base.grad, point.grad)
+        if self._metric is not None:
+            self.move = move / self._metric
+            distance = vectors.dot(move, self.move)
         bend = new_slope - slope
         if base.is_evaluated:
             bend = self._weigh(bend, 2 * (point.fun - base.fun - slope), distance / step, base)
@@ -52,11 +59,11 @@ class Backtracking:
                 raise Stop(Status.STALLED)
             if self._leeway * room < step:
                 return None
-        return Iterate(point, step, problem.note_step(move, step))
+        return Iterate(point, step, problem.note_step(self.move, step))
 
     def _weigh(self, by_slopes: float, by_values: float, allowed: float, base: Point) -> float:
         """The curvature by values, the classical test, or by slopes where rounding drowns those."""
-        noise = 2 * self._problem.noise(base)
+        noise = 2 * self._problem.allowance(base)
         if abs(by_values - by_slopes) > noise:
             return by_values
         is_doubtful = by_values > max(allowed, by_slopes + noise / 10)

@@ -1,18 +1,22 @@
-"""The three array functions of `tv_dual`, compiled, each one pass over memory.
+"""The array work of `tv_dual`, compiled, each one pass over memory.
 
 `strides` is a tuple, so the loops over axes unroll. Indices are unsigned, which spares the test for
 negative ones. Together those let the loops over points vectorise.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 
 from inertial.solve.compiled import kernel
-from inertial.solve.layout import Array
-from inertial.solve.prox.tv_dual import Strides
+from inertial.solve.vectors import Array
+
+Strides: TypeAlias = tuple[int, ...]
 
 
 @kernel
 def add_divergence(noisy: Array, strength: float, field: Array, strides: Strides, x: Array) -> None:
+    """x = noisy + strength·div field."""
     zero, head = x.dtype.type(0), max(strides)
     for i in range(head):  # these wrap round to the end of the field, where it is 0
         total = zero
@@ -36,6 +40,7 @@ def sweep(
     rate: float,
     momentum: float,
 ) -> float:
+    """One step from `ahead`, in place. The result is negative if momentum carried it downhill."""
     zero, one, climb = x.real.dtype.type(0), x.real.dtype.type(1), 0.0
     for i in range(np.uintp(field.shape[1])):
         squared = gain = zero
@@ -55,6 +60,7 @@ def sweep(
 
 @kernel
 def measure(x: Array, field: Array, strides: Strides, inside: Array) -> tuple[float, float]:
+    """Σ‖∇x‖, and Σ‖∇x‖ − ⟨field, ∇x⟩."""
     zero, total, paired = x.real.dtype.type(0), 0.0, 0.0
     for i in range(np.uintp(field.shape[1])):
         squared = zero
