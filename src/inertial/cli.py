@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 if TYPE_CHECKING:
-    from inertial.solve.compare import Run
-    from inertial.solve.examples import Problem
+    from inertial.solve.compare import Record
+    from inertial.solve.examples import Example
     from inertial.theory import Analysis, Forecast
 
 T = TypeVar("T")
@@ -123,7 +123,7 @@ def _curvatures(args: argparse.Namespace) -> tuple[float, float]:
 
 def _compare(args: argparse.Namespace) -> None:
     from inertial.solve.compare import adjusted, compare
-    from inertial.solve.examples import PROBLEMS, from_matrix, valley
+    from inertial.solve.examples import EXAMPLES, from_matrix, valley
 
     if args.plot:  # before the runs, which may be long
         from inertial.plot.comparison import check_destination, comparison
@@ -134,8 +134,8 @@ def _compare(args: argparse.Namespace) -> None:
             raise ValueError("--kappa applies only to the problem 'valley'")
         _check_kappa(args.kappa)
         problem = valley(args.kappa)
-    elif args.problem in PROBLEMS:
-        problem = PROBLEMS[args.problem]()
+    elif args.problem in EXAMPLES:
+        problem = EXAMPLES[args.problem]()
     elif Path(args.problem).suffix:
         problem = _from_file(args.problem, from_matrix)
     else:
@@ -228,7 +228,7 @@ def _print_verdict(given: "Forecast", better: "Forecast | None", kappa: float) -
         print(f"  {name:<8}{text}")
 
 
-def _print_comparison(problem: "Problem", runs: Sequence["Run"]) -> None:
+def _print_comparison(problem: "Example", runs: Sequence["Record"]) -> None:
     kappa = max(problem.curvatures) / min(problem.curvatures)
     print(f"{problem.summary}.\n")
     _print_table(

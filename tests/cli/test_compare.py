@@ -5,16 +5,16 @@ from pytest import approx
 from scipy.optimize import approx_fprime
 
 from inertial import theory
-from inertial.solve.examples import PROBLEMS
+from inertial.solve.examples import EXAMPLES
 
 
 def column(inertial, name, *words):
     return {run["method"]: run[name] for run in inertial.json("compare", *words)["runs"]}
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_each_problem_is_what_it_claims(name):
-    problem = PROBLEMS[name]()
+    problem = EXAMPLES[name]()
     minimizer = np.broadcast_to(problem.minimizer, problem.x0.shape)
     assert problem.fun(minimizer) == 0
     for x in (problem.x0, 0.45 * problem.x0, -0.2 * problem.x0):

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from pytest import approx
 
 from inertial import theory
-from inertial.solve import problems
+from inertial.solve import examples
 from tests.theory.runs import iterates
 
 BOWL = (lambda x: np.sum(x**2) * 1.5, lambda x: 3 * x)
@@ -43,7 +43,7 @@ def test_critical_damping_has_the_known_solution(x0):
 
 
 def test_energy_never_rises_and_only_friction_takes_it():
-    problem, times = problems.bumpy_slope(), np.linspace(0, 10, 500)
+    problem, times = examples.bumpy_slope(), np.linspace(0, 10, 500)
     energy = theory.Ball(2, 0.5).roll(problem.fun, problem.grad, problem.x0, times, 1.0).energy
     assert energy[0] == approx(problem.fun(problem.x0) + 1)
     assert (np.diff(energy) < 0).all()

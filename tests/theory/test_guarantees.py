@@ -4,7 +4,7 @@ from pytest import approx
 from scipy.special import huber
 
 from inertial import minimize, theory
-from inertial.solve import problems
+from inertial.solve import examples
 
 
 def history(problem, method, lr, momentum, steps):
@@ -30,12 +30,12 @@ def test_a_huber_function_attains_the_bound_and_none_exceeds_it(method, steps):
 
 def test_heavy_ball_at_its_best_quadratic_tuning_cycles():
     best = theory.optimal(1, 25)
-    path = history(problems.cycle(), "heavy-ball", best.lr, best.momentum, 300).x
+    path = history(examples.cycle(), "heavy-ball", best.lr, best.momentum, 300).x
     assert sorted(np.ravel(path[-3:])) == approx(np.array([-2208, 792, 2592]) / 1225)
 
 
 def test_the_strongly_convex_tuning_keeps_its_rate_where_heavy_ball_cycles():
-    safe, problem = theory.strongly_convex(1, 25), problems.cycle()
+    safe, problem = theory.strongly_convex(1, 25), examples.cycle()
     assert (safe.lr, safe.momentum, safe.rate) == approx((1 / 25, 2 / 3, 0.8))
     losses = np.array(history(problem, "nesterov", safe.lr, safe.momentum, 60).fun)
     assert (losses <= (losses[0] + 3.3**2 / 2) * safe.rate ** np.arange(len(losses))).all()

@@ -13,11 +13,11 @@ from inertial.plot._style import literal, series, thinned
 from inertial.plot.runs import loss, paths
 
 if TYPE_CHECKING:
-    from inertial.solve.compare import Run
-    from inertial.solve.examples import Problem
+    from inertial.solve.compare import Record
+    from inertial.solve.examples import Example
 
 
-def comparison(problem: "Problem", runs: Sequence["Run"]) -> Figure:
+def comparison(problem: "Example", runs: Sequence["Record"]) -> Figure:
     """The losses of the runs and, for up to two unknowns, their paths."""
     tracks = {run.method: run.path for run in runs if run.path is not None}
     on_line = bool(tracks) and problem.x0.size == 1

@@ -8,14 +8,15 @@ import numpy as np
 
 from inertial import theory
 from inertial.solve import Status, minimize
-from inertial.solve.examples import Point, Problem
+from inertial.solve.examples import Example
+from inertial.solve.vectors import Array
 
 _DIVERGED = 1e20  # times the first error; a well-tuned transient reaches 0.26·√κ
 _PATIENCE = 20
 
 
 @dataclass(frozen=True)
-class Run:
+class Record:
     """One method's run. "auto" has no settings and no prediction.
 
     `measured` is the step from which the distance to the minimizer stayed under the tolerance, and
@@ -33,17 +34,17 @@ class Run:
     gradients: int | None
     outcome: str
     error: float
-    losses: Point
-    path: Point | None
+    losses: Array
+    path: Array | None
 
 
 def adjusted(
-    problem: Problem,
+    problem: Example,
     lr: float | None = None,
     momentum: float | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
-) -> Problem:
+) -> Example:
     """The problem with any of its choices replaced. Gradient descent keeps no momentum."""
     if lr is not None and not 0 < lr < math.inf:
         raise ValueError(f"lr must be positive and finite; got {lr}")
@@ -63,13 +64,13 @@ def adjusted(
     )
 
 
-def compare(problem: Problem) -> list[Run]:
+def compare(problem: Example) -> list[Record]:
     """Run each of the problem's methods and, if its gradients are exact, "auto"."""
     methods = [*problem.settings] + ["auto"] * (not problem.noise)
     return [_run(problem, method) for method in methods]
 
 
-def _run(problem: Problem, method: str) -> Run:
+def _run(problem: Example, method: str) -> Record:
     options: dict[str, Any] = {"gtol": 0, "maxiter": problem.max_steps}
     lr = momentum = rate = predicted = None
     if method in problem.settings:
@@ -99,7 +100,7 @@ def _run(problem: Problem, method: str) -> Run:
     else:
         outcome = "unfinished"
     converged = outcome == "converged"
-    return Run(
+    return Record(
         method=method,
         lr=lr,
         momentum=momentum,
@@ -122,7 +123,7 @@ def _at_rest(losses: list[float]) -> bool:
 class _Watch:
     """Follows a run without keeping its iterates, and ends it once the verdict is clear."""
 
-    def __init__(self, problem: Problem):
+    def __init__(self, problem: Example):
         self.problem = problem
         self.noise = np.random.default_rng(0)
         self.distance = np.linalg.norm(problem.x0 - problem.minimizer)
@@ -132,14 +133,14 @@ class _Watch:
         self.settled = 1
         self.gradients = self.gradients_to_settle = 0
 
-    def grad(self, x: Point) -> Point:
+    def grad(self, x: Array) -> Array:
         self.gradients += 1
         exact = self.problem.grad(x)
         if not self.problem.noise:
             return exact
         return exact + self.noise.normal(scale=self.problem.noise, size=x.shape)
 
-    def see(self, x: Point) -> None:
+    def see(self, x: Array) -> None:
         step = len(self.losses)
         # Asking the solver for the loss would make Nesterov evaluate a second gradient each step.
         self.losses.append(self.problem.fun(x))

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inertial import theory
+from inertial.solve.vectors import Array
 
-Point = NDArray[Any]
 Settings = Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Problem:
+class Example:
     """A function whose minimum is 0, and the (lr, momentum) with which each method runs on it.
 
     `curvatures` are those of the quadratic that predictions are made for: the function itself, or
@@ -22,12 +21,12 @@ class Problem:
     """
 
     summary: str
-    fun: Callable[[Point], float]
-    grad: Callable[[Point], Point]
-    x0: Point
+    fun: Callable[[Array], float]
+    grad: Callable[[Array], Array]
+    x0: Array
     settings: Settings
     curvatures: tuple[float, ...]
-    minimizer: Point = field(default_factory=lambda: np.zeros(1))
+    minimizer: Array = field(default_factory=lambda: np.zeros(1))
     caveat: str = ""
     tol: float = 1e-6
     max_steps: int = 5_000
@@ -43,9 +42,9 @@ def _best(mu: float, L: float) -> Settings:
     return {method: (best.lr, best.momentum) for method, best in tunings.items()}
 
 
-def _diagonal(summary: str, curvatures: tuple[float, ...], settings: Settings) -> Problem:
+def _diagonal(summary: str, curvatures: tuple[float, ...], settings: Settings) -> Example:
     scale = np.array(curvatures)
-    return Problem(
+    return Example(
         summary,
         lambda x: float(x @ (scale * x)) / 2,
         lambda x: scale * x,
@@ -58,16 +57,16 @@ def _diagonal(summary: str, curvatures: tuple[float, ...], settings: Settings) -
 _AT_MINIMUM = "Predictions are for the quadratic that fits the minimum; this function is not one."
 
 
-def worked_example() -> Problem:
+def worked_example() -> Example:
     return replace(_diagonal("f = θ²/2 from θ = 1", (1.0,), _shared(0.1, 0.9)), tol=0.01)
 
 
-def valley(kappa: float = 100.0) -> Problem:
+def valley(kappa: float = 100.0) -> Example:
     summary = f"A narrow valley with curvatures 1 and {kappa:g}, each method at its best"
     return replace(_diagonal(summary, (1.0, kappa), _best(1, kappa)), max_steps=100_000)
 
 
-def noisy_valley() -> Problem:
+def noisy_valley() -> Example:
     return replace(
         _diagonal("The narrow valley with noisy gradients", (1.0, 100.0), _shared(0.005, 0.8)),
         caveat="Predictions leave out the noise, which sets a floor under the error.",
@@ -76,8 +75,8 @@ def noisy_valley() -> Problem:
     )
 
 
-def plateau() -> Problem:
-    return Problem(
+def plateau() -> Example:
+    return Example(
         "A well, f = 1 − exp(−θ²/2), from the plateau beside it",
         lambda x: float(-np.expm1(-(x[0] ** 2) / 2)),
         lambda x: x * np.exp(-(x**2) / 2),
@@ -89,8 +88,8 @@ def plateau() -> Problem:
     )
 
 
-def bumpy_slope() -> Problem:
-    return Problem(
+def bumpy_slope() -> Example:
+    return Example(
         "A slope with local minima, f = θ²/2 + 1 − cos 4θ",
         lambda x: float(x[0] ** 2 / 2 + 2 * np.sin(2 * x[0]) ** 2),
         lambda x: x + 4 * np.sin(4 * x),
@@ -103,12 +102,12 @@ def bumpy_slope() -> Problem:
     )
 
 
-def rosenbrock() -> Problem:
-    def grad(x: Point) -> Point:
+def rosenbrock() -> Example:
+    def grad(x: Array) -> Array:
         height = x[1] - x[0] ** 2
         return np.array([2 * (x[0] - 1) - 400 * x[0] * height, 200 * height])
 
-    return Problem(
+    return Example(
         "Rosenbrock's curved valley from (−1.2, 1)",
         lambda x: float((1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2),
         grad,
@@ -122,14 +121,14 @@ def rosenbrock() -> Problem:
     )
 
 
-def cycle() -> Problem:
+def cycle() -> Example:
     """From Lessard, Recht and Packard: strongly convex, yet heavy ball never converges."""
 
-    def fun(x: Point) -> float:
+    def fun(x: Array) -> float:
         return float(12.5 * x[0] ** 2 - 12 * max(x[0] - 1, 0) ** 2 + 12 * max(x[0] - 2, 0) ** 2)
 
     safe = theory.strongly_convex(1, 25)
-    return Problem(
+    return Example(
         "Curvatures between 1 and 25, where the best quadratic tuning of heavy ball cycles",
         fun,
         lambda x: 25 * x - 24 * np.clip(x - 1, 0, 1),
@@ -141,14 +140,14 @@ def cycle() -> Problem:
     )
 
 
-def from_matrix(matrix: Any) -> Problem:
+def from_matrix(matrix: Any) -> Example:
     """f = x·Ax/2 from a seeded random start, each method at its best."""
     mu, L = theory.curvature_range(matrix)
     rows = matrix.shape[0]
     dtype = np.result_type(matrix.dtype, float)
     if hasattr(matrix, "astype"):
         matrix = matrix.astype(dtype, copy=False)  # or every product would convert it
-    return Problem(
+    return Example(
         f"A quadratic in {rows:,} unknowns with curvatures from {mu:.6g} to {L:.6g}",
         lambda x: float(np.vdot(x, matrix @ x).real) / 2,
         lambda x: matrix @ x,
@@ -161,7 +160,7 @@ def from_matrix(matrix: Any) -> Problem:
     )
 
 
-PROBLEMS: dict[str, Callable[[], Problem]] = {
+EXAMPLES: dict[str, Callable[[], Example]] = {
     "worked-example": worked_example,
     "valley": valley,
     "noisy-valley": noisy_valley,

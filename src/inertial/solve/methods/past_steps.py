@@ -73,7 +73,9 @@ class PastSteps:
         result: Vector
         if not self._count:
             result = (-stretch * self.scale) * grad
-            return result if self.metric is None else result * self.metric
+            if self.metric is not None:
+                result *= self.metric
+            return result
         moves, changes, inverse = self._moves, self._changes, self._inverse
         weights = inverse @ (moves @ grad)
         result = weights @ changes
