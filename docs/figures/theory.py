@@ -9,7 +9,7 @@ from PIL import Image
 
 from inertial import plot, theory
 from inertial.plot.comparison import comparison
-from inertial.solve import problems
+from inertial.solve import examples
 from inertial.solve.compare import compare
 
 
@@ -44,7 +44,7 @@ def maps() -> Figure:
 
 
 def balls() -> Figure:
-    figure, bowl = pair(), problems.worked_example()
+    figure, bowl = pair(), examples.worked_example()
     for ax, momentum in zip(figure.axes, (0.9, theory.critical_momentum(0.1, 1)), strict=True):
         plot.ball(bowl.fun, bowl.grad, np.ones(1), 0.1, momentum, ax=ax)
         ax.set(title=f"α = 0.1, β = {momentum:.2f}", ylim=(-0.7, 1.1))
@@ -52,8 +52,8 @@ def balls() -> Figure:
 
 
 if __name__ == "__main__":
-    short_cycle = replace(problems.cycle(), max_steps=30)
-    for name, problem in {"valley": problems.valley(), "cycle": short_cycle}.items():
+    short_cycle = replace(examples.cycle(), max_steps=30)
+    for name, problem in {"valley": examples.valley(), "cycle": short_cycle}.items():
         save(comparison(problem, compare(problem)), name)
     save(modes(), "modes")
     save(maps(), "maps")

@@ -229,6 +229,8 @@ def _print_verdict(given: "Forecast", better: "Forecast | None", kappa: float) -
 
 
 def _print_comparison(problem: "Example", runs: Sequence["Record"]) -> None:
+    from inertial.solve.compare import shortfall
+
     kappa = max(problem.curvatures) / min(problem.curvatures)
     print(f"{problem.summary}.\n")
     _print_table(
@@ -251,6 +253,8 @@ def _print_comparison(problem: "Example", runs: Sequence["Record"]) -> None:
     print(f"\nSteps until the distance to the minimum stays under {problem.tol:g} of its start.")
     if problem.caveat:
         print(problem.caveat)
+    if cause := shortfall(problem, runs):
+        print(f"{cause}\nRaise --max-steps to let them run on.")
 
 
 def _print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -5,7 +7,9 @@ from pytest import approx
 from scipy.optimize import approx_fprime
 
 from inertial import theory
-from inertial.solve.examples import EXAMPLES
+from inertial.plot.comparison import comparison
+from inertial.solve.compare import compare
+from inertial.solve.examples import EXAMPLES, from_matrix
 
 
 def column(inertial, name, *words):
@@ -40,6 +44,24 @@ def test_a_longer_valley_cut_short(inertial):
     text = inertial.text("compare", "--kappa", 1e4, "--max-steps", 2000)
     assert "69,078   > 2,000" in text
     assert "1,056     1,056" in text
+    assert "limit of 2,000 steps: gradient-descent. At κ = 1e+04 the theory asks for 69,078" in text
+
+
+def test_the_quickest_run_is_not_squeezed_against_the_axis():
+    example = replace(EXAMPLES["rosenbrock"](), max_steps=3000)
+    runs = compare(example)
+    ax = comparison(example, runs).axes[-1]
+    assert ax.transLimits.transform(ax.transScale.transform([runs[-1].measured, 1]))[0] > 0.3
+    assert "limit of 3,000 steps: gradient-descent" in ax.get_title()
+
+
+def test_a_matrixs_predicted_losses_lie_on_the_measured_ones():
+    example = from_matrix(np.diag(np.geomspace(1, 1e3, 40)))
+    runs = compare(replace(example, max_steps=300))
+    dashed = [line for line in comparison(example, runs).axes[0].lines if line.get_ls() == "--"]
+    for run, line in zip(runs[:3], dashed[:3], strict=True):
+        steps, predicted = line.get_data()
+        assert predicted == approx(run.losses[steps.astype(int)], rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Run every method on one problem, beside what the theory predicts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,6 +69,20 @@ def compare(problem: Example) -> list[Record]:
     """Run each of the problem's methods and, if its gradients are exact, "auto"."""
     methods = [*problem.settings] + ["auto"] * (not problem.noise)
     return [_run(problem, method) for method in methods]
+
+
+def shortfall(problem: Example, runs: Sequence[Record]) -> str:
+    """Which runs the step limit cut short, and whether it had to. Empty if none."""
+    cut = [run for run in runs if run.outcome == "unfinished"]
+    if not cut:
+        return ""
+    names = ", ".join(run.method for run in cut)
+    text = f"Stopped at the limit of {problem.max_steps:,} steps: {names}."
+    needed = min(run.predicted or 0 for run in cut)
+    if problem.max_steps < needed < math.inf:
+        kappa = max(problem.curvatures) / min(problem.curvatures)
+        text += f" At κ = {kappa:.2g} the theory asks for {needed:,.0f} or more."
+    return text
 
 
 def _run(problem: Example, method: str) -> Record:

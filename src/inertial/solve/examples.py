@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import eigh_tridiagonal
 
 from inertial import theory
 from inertial.solve.vectors import Array
 
 Settings = Mapping[str, tuple[float, float]]
+MOST_CURVATURES = 2000
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Example:
 
     `curvatures` are those of the quadratic that predictions are made for: the function itself, or
     a stand-in that `caveat` describes. `noise` is the standard deviation added to each gradient.
+    `spectrum`, for a matrix, finds many curvatures and the start's squared error along each.
     """
 
     summary: str
@@ -31,6 +34,7 @@ class Example:
     tol: float = 1e-6
     max_steps: int = 5_000
     noise: float = 0.0
+    spectrum: Callable[[], tuple[Array, Array]] | None = None
 
 
 def _shared(lr: float, momentum: float) -> Settings:
@@ -147,17 +151,37 @@ def from_matrix(matrix: Any) -> Example:
     dtype = np.result_type(matrix.dtype, float)
     if hasattr(matrix, "astype"):
         matrix = matrix.astype(dtype, copy=False)  # or every product would convert it
+    start = np.random.default_rng(0).standard_normal(rows).astype(dtype)
     return Example(
         f"A quadratic in {rows:,} unknowns with curvatures from {mu:.6g} to {L:.6g}",
         lambda x: float(np.vdot(x, matrix @ x).real) / 2,
         lambda x: matrix @ x,
-        np.random.default_rng(0).standard_normal(rows).astype(dtype),
+        start,
         _best(mu, L),
         curvatures=(mu, L),
-        caveat="Predictions put all the error at those two curvatures; the run starts at random.",
+        caveat="Predicted steps put all the error at those two curvatures; runs start at random.",
         # A few seconds for each method.
         max_steps=int(np.clip(10**9 // getattr(matrix, "size", rows), 1_000, 50_000)),
+        spectrum=lambda: _spectrum(matrix, start, mu, L),
     )
+
+
+def _spectrum(matrix: Any, start: Array, mu: float, L: float) -> tuple[Array, Array]:
+    """Curvatures and weights that stand in for the matrix's, by Lanczos's quadrature."""
+    size = np.linalg.norm(start)
+    vector, previous, coupling = start / size, np.zeros_like(start), 0.0
+    diagonal, couplings = [], []
+    # Rounding repeats the large curvatures, so the small ones need more steps than there are rows.
+    for _ in range(min(4 * len(start), MOST_CURVATURES)):
+        product = matrix @ vector - coupling * previous
+        diagonal.append(np.vdot(vector, product).real)
+        product -= diagonal[-1] * vector
+        couplings.append(coupling := float(np.linalg.norm(product)))
+        if coupling <= 1e-14 * L:
+            break
+        vector, previous = product / coupling, vector
+    curvatures, modes = eigh_tridiagonal(diagonal, couplings[:-1])
+    return curvatures.clip(mu, L), (size * modes[0]) ** 2
 
 
 EXAMPLES: dict[str, Callable[[], Example]] = {

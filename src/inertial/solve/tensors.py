@@ -90,8 +90,8 @@ class TensorUnknowns(Unknowns):
         self._is_single, self._is_tuple = isinstance(x0, torch.Tensor), isinstance(x0, tuple)
         parts = self._parts(x0, "x0")
         self._parameters = parts if self._module is not None else []
-        self._shapes, self._sizes = [p.shape for p in parts], [p.numel() for p in parts]
         self._dtype, self._device = _common_kind(parts)
+        self._shapes, self._sizes = [p.shape for p in parts], [p.numel() for p in parts]
         shape = tuple(x0.shape) if self._is_single else (sum(self._sizes),)
         super().__init__(shape, np.dtype(_DTYPES[self._dtype]))
         self.vectors = TensorVectors(self._dtype.to_real(), self._device)

@@ -18,7 +18,7 @@ MAX_TRIES = 12
 MAX_REPEATS = 2
 #: A direction with less than this share of the axes' curvature is measured again.
 WEAK = 1e-3
-#: The most by which one try changes a move's length.
+#: The most by which one try raises a move's length.
 LEAP = 1e4
 
 
@@ -159,9 +159,7 @@ class Hessian:
                 long, wanted = scale, scale / 30
             else:
                 found = taken, change
-                wanted = scale * np.clip(
-                    sqrt(10 * self._least / bend) if bend else inf, 1 / LEAP, LEAP
-                )
+                wanted = scale * (min(sqrt(10 * self._least / bend), LEAP) if bend else LEAP)
                 if bend > self._most > 0 and scale > 3 * shortest:
                     long, wanted = scale, max(wanted, shortest)
                 elif bend < self._least and slope < 1e3 * self._most:
