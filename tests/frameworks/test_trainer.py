@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.references import reference
 from inertial import optim
 
 transformers = pytest.importorskip("transformers")
@@ -153,6 +154,56 @@ def test_an_average_that_cannot_be_had_is_refused(make_trainer, sequences):
     settings = {"eval_strategy": "steps", "load_best_model_at_end": True, "save_only_model": True}
     with pytest.raises(ValueError, match="save_only_model"):
         make_trainer(settings=settings, use_average=True, eval_dataset=sequences)
+
+
+@pytest.mark.parametrize("eval_strategy", ["no", "steps"])
+def test_schedule_free_saves_its_average_and_resumes(
+    make_trainer, make_model, sequences, tmp_path, eval_strategy
+):
+    settings = {"eval_strategy": eval_strategy, "eval_steps": 2, "lr_scheduler_type": "constant"}
+    keywords = {"settings": settings, "eval_dataset": sequences}
+    options = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-4}
+    stock, resumed_stock = (
+        make_trainer(
+            transformers.Trainer,
+            "stock",
+            optimizer_cls_and_kwargs=(kind, options),
+            **keywords,
+        )
+        for kind in (reference("AdamWScheduleFree"), optim.AdamWScheduleFree)
+    )
+    stock.train()  # which saves step 3 in train mode
+    resumed_stock.train(str(tmp_path / "stock" / "checkpoint-3"))
+    for trainer in (stock, resumed_stock):
+        trainer.optimizer.eval()
+    expected = stock.model.state_dict()
+    torch.testing.assert_close(resumed_stock.model.state_dict(), expected)
+
+    keywords["optimizer_class"] = optim.AdamWScheduleFree
+    weights = trained(make_trainer(**keywords))
+    torch.testing.assert_close(weights, expected)
+    saved = type(make_model()).from_pretrained(tmp_path / "run" / "checkpoint-6")
+    torch.testing.assert_close(saved.state_dict(), expected)
+    resumed = trained(make_trainer(**keywords), tmp_path / "run" / "checkpoint-3")
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
+
+
+def test_schedule_free_can_be_evaluated_on_a_moving_average(make_trainer, sequences):
+    trainer = make_trainer(
+        settings={"eval_strategy": "steps", "eval_steps": 2},
+        optimizer_class=optim.SGDScheduleFree,
+        optimizer_options={"ema_decay": 0.5},
+        use_average=True,
+        eval_dataset=sequences,
+    )
+    trainer.train()
+    losses = [x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x]
+    assert trainer.evaluate()["eval_loss"] == losses[-1] < losses[0]
+
+
+def test_ademamix_keeps_its_third_beta(make_trainer):
+    optimizer = make_trainer(optimizer_class=optim.AdEMAMix).create_optimizer()
+    assert optimizer.defaults["betas"] == (0.8, 0.95, 0.9999)
 
 
 def test_a_class_that_is_not_ours_is_refused(make_trainer):

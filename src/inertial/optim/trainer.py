@@ -14,6 +14,7 @@ from inertial.optim.classes import AdamW
 from inertial.optim.groups import muon_groups
 from inertial.optim.muon import Muon
 from inertial.optim.recipes import MUON_SETTINGS
+from inertial.optim.schedule_free import ScheduleFree
 
 # Each option that TrainingArguments sets, and its names there.
 _FROM_ARGUMENTS = {
@@ -93,17 +94,23 @@ class Trainer(transformers.Trainer):
         self, args: transformers.TrainingArguments, model: nn.Module | None = None
     ) -> tuple[Any, Any]:
         takes = inspect.signature(self._optimizer_class).parameters
-        adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        adam: dict[str, Any] = {
+            "betas": (args.adam_beta1, args.adam_beta2),
+            "eps": args.adam_epsilon,
+        }
+        if "betas" in takes and isinstance(default := takes["betas"].default, tuple):
+            adam["betas"] += default[2:]  # AdEMAMix has a third
         options = {
             "lr": args.learning_rate,  # Trainer puts the weight decay in the groups
             **{name: value for name, value in adam.items() if name in takes},
-            "gradients": "replicated",
+            "max_grad_norm": None,  # LAMB would otherwise clip again after Trainer
             **self._options,
         }
         if issubclass(self._optimizer_class, Muon):
             groups = self._muon_groups(self.model if model is None else model, adam["betas"])
             options = MUON_SETTINGS | options | {"params": groups}
         if self._sees_true_gradients():
+            options.setdefault("gradients", "replicated")
             self._limit_given = args.max_grad_norm
             options["max_grad_norm"] = args.max_grad_norm if args.max_grad_norm > 0 else None
         return self._optimizer_class, options
@@ -117,6 +124,7 @@ class Trainer(transformers.Trainer):
         return optimizer
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave_train_mode()
         swaps = self._use_average and self.is_in_train  # afterwards the model holds the average
         with self.fused_optimizer.ema_weights() if swaps else nullcontext():
             return super().evaluation_loop(*args, **kwargs)
@@ -134,7 +142,22 @@ class Trainer(transformers.Trainer):
             if (params := [param for param in group["params"] if (param in decayed) == decays])
         ]
 
+    def _leave_train_mode(self) -> bool:
+        """Put a schedule-free optimizer's average in the model. False if there was no need."""
+        optimizer = self._unwrapped()
+        if not (isinstance(optimizer, ScheduleFree) and optimizer.param_groups[0]["train_mode"]):
+            return False
+        optimizer.eval()
+        return True
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        was_training = self._leave_train_mode()
+        super()._save_checkpoint(*args, **kwargs)
+        if was_training:  # a callback may have asked for this just before a step
+            self._unwrapped().train()
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave_train_mode()
         if self._use_average:
             self._adopt_average()
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
