@@ -141,13 +141,13 @@ def test_a_weight_that_moves_onto_other_memory_of_the_step_does_not_race(onto, s
 def test_a_move_that_is_interrupted_and_undone_leaves_no_stale_address(monkeypatch):
     ours = train(ADAMW.ours(params := make_params()), 2)
     home, params[0].data = params[0].data, params[0].data.clone()
-    follow = WrittenMemory.move
+    follow = WrittenMemory.remove
 
     def interrupted(*args):
         follow(*args)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(WrittenMemory, "move", interrupted)
+    monkeypatch.setattr(WrittenMemory, "remove", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ours.step()
     params[0].data = home

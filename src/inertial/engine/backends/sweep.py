@@ -70,7 +70,12 @@ class Workspace:
         with torch.inference_mode(False):
             self.totals = torch.ones(max(1, totals), dtype=torch.float64, device=device)
             self.sums = self.totals.new_zeros(len(addresses.grads), sums)
+        self._sums_per_slot = sums
         self._near_totals = None if self.is_remote else self.totals.numpy()
+
+    def cell_addresses(self, slot: int) -> tuple[int, int]:
+        """Of the totals, and of one slot's sums."""
+        return self.totals.data_ptr(), self.sums.data_ptr() + 8 * slot * self._sums_per_slot
 
     def set_totals(self, first: int, values: Share) -> None:
         if isinstance(values, Tensor):
@@ -101,7 +106,7 @@ class Sweep(ABC):
         return weight.is_cuda
 
     @abstractmethod
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         """Take on more jobs. One replaces any earlier job of its kind for the same parameter."""
 
     @abstractmethod

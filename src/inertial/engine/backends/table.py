@@ -3,7 +3,7 @@
 from functools import cache
 
 from inertial.engine.backends.sweep import Job, Workspace
-from inertial.engine.params import States
+from inertial.engine.params import span_of
 from inertial.engine.tracing import BLOCK, COEFFICIENTS, OPTIONS, SUMS, TOTALS, Kernel
 
 # Every row starts with these. "size" and "row_length" count elements; the rest of the row, from
@@ -21,6 +21,7 @@ FIELDS = (
     SUMS,
 )
 SIZE, ROW_LENGTH, _, _, GRAD, WEIGHT, OPTIONS_AT, COEFFICIENTS_AT, _, SUMS_AT = range(len(FIELDS))
+_NOWHERE = 0, 0  # the span of a tensor with no elements
 
 
 @cache
@@ -28,13 +29,18 @@ def columns(kernel: Kernel) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*FIELDS, *kernel.pointers]))
 
 
-def make_row(job: Job, states: States, workspace: Workspace) -> list[int]:
+def make_row(job: Job, workspace: Workspace) -> list[int]:
     """A job's row, in which backends set the gradient, weight, options and coefficients."""
-    geometry, tensors, sums = job.task.geometry, job.tensors(states), workspace.sums
+    task, geometry = job.task, job.task.geometry
+    spans = (
+        task.spans | {x: span_of(y) or _NOWHERE for x, y in job.scratch.items()}
+        if job.scratch
+        else task.spans
+    )
     return [
         *(geometry.local.numel(), geometry.row_length, *geometry.fields.values(), 0, 0, 0, 0),
-        *(workspace.totals.data_ptr(), sums.data_ptr() + 8 * job.task.slot * sums.shape[1]),
-        *[tensors[name].data_ptr() for name in columns(job.stage.kernel)[len(FIELDS) :]],
+        *workspace.cell_addresses(task.slot),
+        *[spans.get(name, _NOWHERE)[0] for name in columns(job.stage.kernel)[len(FIELDS) :]],
     ]
 
 

@@ -1,6 +1,13 @@
 """One parameter: where its elements lie, which formats it gets, and what a step does to it."""
 
-from inertial.engine.params.geometry import Geometry, extent, fits_storage, has_float64, is_ordinary
+from inertial.engine.params.geometry import (
+    Geometry,
+    Span,
+    fits_storage,
+    has_float64,
+    is_ordinary,
+    span_of,
+)
 from inertial.engine.params.precision import check_widths, choose_precision
 from inertial.engine.params.shards import (
     DTensor,
@@ -22,12 +29,12 @@ __all__ = [
     "Geometry",
     "Grads",
     "Sharding",
+    "Span",
     "State",
     "States",
     "Task",
     "check_widths",
     "choose_precision",
-    "extent",
     "fits_storage",
     "has_float64",
     "is_distributed",
@@ -39,5 +46,6 @@ __all__ = [
     "shard_getter",
     "sharding_of",
     "share_like",
+    "span_of",
     "world_size",
 ]

@@ -12,6 +12,8 @@ from inertial.engine.formats import Part
 from inertial.engine.params.shards import DTensor, first_element, local, on_shard
 from inertial.engine.tracing import BLOCK, Scope
 
+Span = tuple[int, int]
+
 
 @cache
 def has_float64(device: torch.device) -> bool:
@@ -43,6 +45,12 @@ def extent(tensor: Tensor) -> int:
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
     return (span + 1) * tensor.itemsize
+
+
+def span_of(tensor: Tensor) -> Span | None:
+    """Its first address and the one just past its end, or None if it has no plain memory."""
+    start = is_ordinary(tensor) and tensor.numel() and not tensor.is_meta and tensor.data_ptr()
+    return (start, start + extent(tensor)) if start else None
 
 
 def fits_storage(tensor: Tensor) -> bool:

@@ -1,12 +1,12 @@
 """What a step does to one parameter."""
 
 from collections.abc import Collection, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from inertial.engine.params.geometry import Geometry
+from inertial.engine.params.geometry import Geometry, Span
 from inertial.engine.params.shards import local
 from inertial.engine.programs import Program
 from inertial.engine.tracing import GroupOptions, Stage
@@ -23,6 +23,7 @@ class Task:
     Attributes:
         slot: The parameter's place among all of the optimizer's.
         trains: False if it has had no gradient yet, so that only its average moves.
+        spans: The memory of its weight, gradient and state when it was made, by name.
         shares_memory: Another tensor of the step overlaps one of its own.
     """
 
@@ -31,6 +32,7 @@ class Task:
     options: GroupOptions
     program: Program
     trains: bool
+    spans: dict[str, Span] = field(default_factory=dict)
     shares_memory: bool = False
 
     @property

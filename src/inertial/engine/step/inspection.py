@@ -56,18 +56,17 @@ def choose_backends(
 ) -> dict[Tensor, Choice]:
     """The backend for each parameter, as if all that are trainable had a gradient."""
     proposals: dict[int, Proposal] = {}
-    grads = []
     for group in groups:
         options = GroupOptions(group, algorithm)
         for param in (x for x in group["params"] if id(x) not in proposals):
-            grads.append(grad := local_grad(param, param.grad))
-            if grad is None and param.requires_grad and not is_lazy(param):
-                grad = local(param).detach()
-            if grad is not None or is_averaged(param, group):
-                proposals[id(param)] = propose(
-                    len(grads) - 1, param, grad, options, states.get(param, {})
-                )
-    chosen = keep_sharers_in_order(list(proposals.values()), grads)
+            grad = local_grad(param, param.grad)
+            expects_one = grad is None and param.requires_grad and not is_lazy(param)
+            if grad is not None or expects_one or is_averaged(param, group):
+                like = local(param).detach() if expects_one else grad
+                proposals[id(param)] = propose(0, param, like, options, states.get(param, {}))
+                if expects_one:
+                    proposals[id(param)].task.spans.pop("grad", None)
+    chosen = keep_sharers_in_order(list(proposals.values()))
     return {task.geometry.param: choice for task, choice, _ in chosen}
 
 

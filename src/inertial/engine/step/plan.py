@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, repeat
-from operator import call, itemgetter
+from operator import call
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,15 +21,13 @@ from inertial.engine.backends import (
     refuse_if_asked,
 )
 from inertial.engine.formats import FLOAT32
-from inertial.engine.params import Grads, States, Task, fits_storage, is_ordinary, local
+from inertial.engine.params import DTensor, Grads, States, local
 from inertial.engine.programs import Program, build
-from inertial.engine.step.guard import ARRIVED, CHANGED, MOVED, Guard, overlapping, spans_of
+from inertial.engine.step.guard import ARRIVED, CHANGED, MOVED, Guard, sharers
 from inertial.engine.step.schedule import Schedule
 from inertial.engine.step.stacks import Stacks
 from inertial.engine.step.tasks import Proposal, Proposer, is_averaged, naming
 from inertial.engine.tracing import FINAL, Algorithm, Cut, Group, GroupOptions, Turn
-
-params_of = itemgetter("params")
 
 
 class Workspaces(dict[torch.device, Workspace]):
@@ -83,8 +80,8 @@ class Plan:
         self.options = [GroupOptions(group, algorithm) for group in groups]
         self.outlines = [build(x.rule, x.signature, FLOAT32) for x in self.options]
         self.global_slots = _global_slots(self.options, self.outlines)
-        self._propose, self._shape = propose, _shape_of(groups)
-        self._options_at = list(chain.from_iterable(map(repeat, self.options, map(len, members))))
+        self._propose, self._sizes = propose, list(map(len, members))
+        self._options_at = list(chain.from_iterable(map(repeat, self.options, self._sizes)))
         self._repeated = _repeated_slots(self.params)
         self._guard = Guard(self.params, self._repeated)
         self.workspaces = Workspaces(self.options, self._guard.addresses, self.outlines)
@@ -93,25 +90,27 @@ class Plan:
         if any(outline.uses_stacks for outline in self.outlines):
             count = sum(x.numel() for x in self.params if not torch.nn.parameter.is_lazy(x))
             self.stacks = Stacks(self.workspaces, replicas, count)
-        self.tasks: dict[int, tuple[type[Sweep], Task]] = {}
+        self._kinds: dict[int, type[Sweep]] = {}
         self.updated: list[Tensor] = []
         self._pending: list[Proposal] = []
-        self._weight_spans = np.zeros((2, len(self.params)), np.int64)
         self._has_overlaps = False
 
     def check(
         self,
         groups: list[Group],
+        members: list[list[Tensor]],
         params: list[Tensor],
         grads: Grads,
         states: States,
         pins: list[Any],
     ) -> int:
         """What has changed since the last step, as the guard's bits. 0 if nothing has."""
-        if _shape_of(groups) != self._shape:
+        if len(groups) != len(self.options):
             return CHANGED
-        for options in self.options:
-            if not options.refresh():
+        for options, group, listed, size in zip(
+            self.options, groups, members, self._sizes, strict=False
+        ):
+            if options.group is not group or len(listed) != size or not options.refresh():
                 return CHANGED
         return self._guard.check(params, grads, states, pins)
 
@@ -121,20 +120,27 @@ class Plan:
         if any(outline.idle for outline in self.outlines):
             listed = enumerate(zip(self.params, self._options_at, strict=True))
             slots.update(slot for slot, (x, options) in listed if is_averaged(x, options.group))
-        self._grow(self._proposals(sorted(slots.difference(self._repeated)), grads, states), grads)
+        proposals = self._proposals(sorted(slots.difference(self._repeated)), grads, states)
+        self._has_overlaps = self._guard.enrol([task for task, _, _ in proposals])
+        self._add_jobs(keep_sharers_in_order(proposals) if self._has_overlaps else proposals)
 
     def adapt(self, findings: int, grads: Grads, states: States) -> bool:
         """Follow moved weights and take on parameters that have arrived. False if it cannot."""
         if findings & CHANGED or (self._has_overlaps and findings & (MOVED | ARRIVED)):
             return False
-        if findings & MOVED and not self._follow_weights():
+        if findings & MOVED and not self._guard.follow_weights():
             return False
         if findings & ARRIVED:
             proposals = self._proposals(self._guard.arrivals(), grads, states)
-            known = ((x, self.tasks.get(x.task.slot)) for x in proposals)
-            if any(old and old[0] is not new.choice.sweep for new, old in known):
+            # One that has an average has a job already, which only its own sweep can replace.
+            if any(
+                self._kinds.get(x.slot, choice.sweep) is not choice.sweep
+                for x, choice, _ in proposals
+            ):
                 return False
-            return self._grow(proposals, grads, states)
+            if self._guard.enrol([task for task, _, _ in proposals]):
+                return False
+            self._add_jobs(proposals)
         return True
 
     def install(self, states: States) -> None:
@@ -149,18 +155,18 @@ class Plan:
         deque(map(call, changes), maxlen=0)  # runs no Python code, so no signal can come between
         self._pending = []
 
-    def settle(self, findings: int, grads: Grads, states: States, pins: list[Any]) -> None:
+    def settle(self, grads: Grads, states: States, pins: list[Any]) -> None:
         """Note how everything is now, once the new state is installed."""
-        if findings & (CHANGED | ARRIVED):
-            self._guard.settle()
-            self._guard.check(self.params, grads, states, pins)
-        present = np.flatnonzero(self._guard.addresses.grads).tolist()
-        self.updated = [self.params[slot] for slot in present]
-        self.updated += [shard for x in self.updated if (shard := local(x)) is not x]
+        self._guard.settle(grads, states, pins)
+        self.updated = [self.params[slot] for slot in self.present()]
+        self.updated += [local(x) for x in self.updated if isinstance(x, DTensor)]
         if self.stacks:
-            self.stacks.arrange(grads, states)
+            self.stacks.arrange(grads)
             self.workspaces.start_step()  # for any sweeps that this has made
-        self._guard.settle()
+
+    def present(self) -> list[int]:
+        """The slots that have a gradient in this step."""
+        return self._guard.present()
 
     def _proposals(self, slots: list[int], grads: Grads, states: States) -> list[Proposal]:
         return [
@@ -170,82 +176,30 @@ class Plan:
             for slot in slots
         ]
 
-    def _grow(
-        self, proposals: list[Proposal], grads: Grads, old_states: States | None = None
-    ) -> bool:
-        """With `old_states` it is joining a plan in use, which it cannot where memory is shared."""
-        tensors = [task.tensors(state) for task, _, state in proposals]
-        slots = [task.slot for task, _, _ in proposals]
-        weights = spans_of(x.pop("weight") for x in tensors)
-        is_new = [slot not in self.tasks for slot in slots]
-        for own, (task, _, _), new in zip(tensors, proposals, is_new, strict=True):
-            if not new and old_states:  # the guard knows of what its average has used so far
-                known = self.tasks[task.slot][1].tensors(old_states.get(task.geometry.param, {}))
-                for name in [name for name, x in own.items() if known.get(name) is x]:
-                    del own[name]
-        written = np.concatenate(
-            [weights[:, is_new], spans_of(x for own in tensors for x in own.values())], axis=1
-        )
-        read = spans_of(_NOTHING if (x := grads[slot]) is None else x for slot in slots)
-        guard = self._guard
-        guard.add_written(written)
-        self._weight_spans[:, slots], guard.addresses.weights[slots] = weights, weights[0]
-        for (task, _, _), span in zip(proposals, read.T.tolist(), strict=True):
-            guard.enrol(task, grads[task.slot], span)
-        if guard.finds_overlaps():
-            if old_states is not None:
-                return False
-            self._has_overlaps, proposals = True, keep_sharers_in_order(proposals, grads)
-        self._add_jobs(proposals)
-        return True
-
     def _add_jobs(self, proposals: list[Proposal]) -> None:
         jobs = []
         for task, choice, _ in proposals:
-            self.tasks[task.slot] = choice.sweep, task
+            self._kinds[task.slot] = choice.sweep
             stages = task.stages
             if self.stacks and task.trains and task.program.uses_stacks:
                 self.stacks.add(choice.sweep, task)
                 stages = tuple(x for x in stages if x.idle or x.turn.round != FINAL.round)
             jobs += [(choice.sweep, Job(task, stage)) for stage in stages]
-        self.schedule.add(jobs, {task.geometry.param: state for task, _, state in proposals})
+        self.schedule.add(jobs)
         self._pending = proposals
 
-    def _follow_weights(self) -> bool:
-        """Some methods assign to `param.data` at every step, which needs no new plan."""
-        guard, old = self._guard, self._weight_spans
-        slots = np.flatnonzero((guard.addresses.weights != old[0]) & (old[0] != 0))
-        moved = [local(self.params[slot]) for slot in slots.tolist()]
-        if not all(is_ordinary(x) and fits_storage(x) for x in moved):
-            return False
-        new = spans_of(moved)
-        guard.written.move(old[:, slots], new)
-        old[:, slots] = new
-        return not (guard.finds_overlaps())
 
-
-def keep_sharers_in_order(proposals: list[Proposal], grads: Grads) -> list[Proposal]:
+def keep_sharers_in_order(proposals: list[Proposal]) -> list[Proposal]:
     """Give the tasks whose tensors overlap to a backend that takes them one by one."""
-    tensors = [task.tensors(state).values() for task, _, state in proposals]
-    owners = np.repeat(np.arange(len(proposals)), [*map(len, tensors)])
-    read = spans_of(_NOTHING if (x := grads[task.slot]) is None else x for task, _, _ in proposals)
-    writes, reads = overlapping(spans_of(chain.from_iterable(tensors)), read)
+    shared = sharers([task for task, _, _ in proposals])
     proposals, reason = list(proposals), "it shares memory with another tensor of the step"
-    for at in sorted({*owners[writes].tolist(), *np.flatnonzero(reads).tolist()}):
-        task, choice, state = proposals[at]
-        task.shares_memory = True
-        if choice.sweep is not TwinSweep:
+    for at, (task, choice, state) in enumerate(proposals):
+        task.shares_memory = task in shared
+        if task.shares_memory and choice.sweep is not TwinSweep:
             with naming(task.options.group, task.geometry.param):
                 refuse_if_asked(task.options.group, reason)
             proposals[at] = Proposal(task, Choice("torch", reason), state)
     return proposals
-
-
-_NOTHING = torch.empty(0, device="cpu")
-
-
-def _shape_of(groups: list[Group]) -> list[int]:
-    return [*map(id, groups), *map(len, map(params_of, groups))]
 
 
 def _repeated_slots(params: list[Tensor]) -> list[int]:

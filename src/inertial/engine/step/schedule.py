@@ -23,7 +23,7 @@ class Sweeps:
         self.members: list[tuple[Sharding | None, Sweep]] = []
         self._sharded: dict[int, Job] = {}  # whose tensor sums other ranks have a share in
 
-    def add(self, jobs: Iterable[tuple[type[Sweep], Job]], states: States) -> None:
+    def add(self, jobs: Iterable[tuple[type[Sweep], Job]]) -> None:
         new = defaultdict(list)
         for kind, job in jobs:
             geometry = job.task.geometry
@@ -34,10 +34,10 @@ class Sweeps:
         for key, alike in new.items():
             if key not in self._by_kind:
                 self._by_kind[key] = key[0](key[1])
-            self._by_kind[key].add(alike, states)
-        # The order in which the parameters got their first gradients must not show in a sum.
-        ordered = sorted(self._by_kind.items(), key=lambda x: (x[0][0].__name__, repr(x[0][2])))
-        self.members = [(sharding, sweep) for (_, _, sharding), sweep in ordered]
+                # The order in which parameters got their first gradients must not show in a sum.
+                kinds = sorted(self._by_kind, key=lambda x: (x[0].__name__, repr(x[2])))
+                self.members = [(kind[2], self._by_kind[kind]) for kind in kinds]
+            self._by_kind[key].add(alike)
 
     def run(self, grads: Grads, states: States) -> list[tuple[Sharding | None, Share]]:
         """Returns each sweep's share of any global sums. Tensor sums are complete."""
@@ -77,7 +77,7 @@ class Schedule:
         self._workspace_of = workspace_of
         self.turns = {turn: Sweeps(turn, workspace_of) for turn in sorted(turns)}
 
-    def add(self, jobs: Iterable[tuple[type[Sweep], Job]], states: States) -> None:
+    def add(self, jobs: Iterable[tuple[type[Sweep], Job]]) -> None:
         by_turn = defaultdict(list)
         for kind, job in jobs:
             by_turn[job.stage.turn].append((kind, job))
@@ -85,4 +85,4 @@ class Schedule:
             added = {turn: Sweeps(turn, self._workspace_of) for turn in new}
             self.turns = dict(sorted((self.turns | added).items()))
         for turn, alike in by_turn.items():
-            self.turns[turn].add(alike, states)
+            self.turns[turn].add(alike)

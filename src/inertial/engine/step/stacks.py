@@ -44,7 +44,7 @@ class Stacks:
     def add(self, kind: type[Sweep], task: Task) -> None:
         self._members[task.slot] = kind, task
 
-    def arrange(self, grads: Grads, states: States) -> None:
+    def arrange(self, grads: Grads) -> None:
         """Make batches of the parameters that have a gradient. Every rank makes the same."""
         alike: dict[tuple[Dealer, Hashable], list[Member]] = defaultdict(list)
         for slot, (kind, task) in sorted(self._members.items()):
@@ -66,7 +66,7 @@ class Stacks:
                         self._rooms[key] = torch.empty(size, dtype=key[1], device=key[2])
         for members, dealer in portions:
             rooms = [self._rooms[key] for key in _rooms_for(members[0][1])]
-            self._batches.append(_Batch(members, dealer, rooms, self._workspace_of, states))
+            self._batches.append(_Batch(members, dealer, rooms, self._workspace_of))
 
     def run(self, grads: Grads, states: States) -> None:
         for batch in self._batches:
@@ -107,7 +107,6 @@ class _Batch:
         dealer: Dealer,
         room: list[Tensor],
         workspace_of: WorkspaceOf,
-        states: States,
     ) -> None:
         self._tasks, self._dealer = [task for _, task in members], dealer
         bounds = [0, *accumulate(task.geometry.local.numel() for task in self._tasks)]
@@ -121,7 +120,7 @@ class _Batch:
             stages = (x for x in task.program.stages if x.turn.round == FINAL.round)
             jobs += [(kind, Job(task, stage, scratch)) for stage in stages]
         self._schedule = Schedule(workspace_of)
-        self._schedule.add(jobs, states)
+        self._schedule.add(jobs)
 
     def run(self, grads: Grads, states: States) -> None:
         for turn, sweeps in self._schedule.turns.items():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -24,13 +24,13 @@ from inertial.engine.params import (
 )
 from inertial.engine.programs import advance_group, build
 from inertial.engine.step.guard import ARRIVED, CHANGED
-from inertial.engine.step.plan import Plan, params_of
+from inertial.engine.step.plan import Plan
 from inertial.engine.step.ranks import Reducer, Shares
 from inertial.engine.step.tasks import Proposer
 from inertial.engine.tracing import CLIP_SLOT, CLIPPING, Algorithm, Cut, Group, GroupOptions
 
 _flatten = chain.from_iterable
-_grad_of = attrgetter("grad")
+_params_of, _grad_of = itemgetter("params"), attrgetter("grad")
 _SHRINK = 2.0**-600  # makes the square of any float64 finite
 
 
@@ -60,7 +60,8 @@ class Stepper:
 
         `only_sets_up` is asked where there is no state yet. If it says so, the step only makes it.
         """
-        params = list(_flatten(map(params_of, groups))) if self._only is None else [self._only]
+        lists = list(map(_params_of, groups)) if self._only is None else [[self._only]]
+        params = lists[0] if len(lists) == 1 and type(lists[0]) is list else list(_flatten(lists))
         grads: Grads = list(map(_grad_of, params))
         if is_distributed() and DTensor in map(type, params):
             grads = local_grads(params, grads)
@@ -68,14 +69,14 @@ class Stepper:
         pins: list[Any] = []
         plan, findings = self._plan, CHANGED
         if plan and gradients == self._gradients:
-            findings = plan.check(groups, params, grads, states, pins)
+            findings = plan.check(groups, lists, params, grads, states, pins)
         if findings or not plan:
             self._plan = None  # an interrupt must not leave half a change trusted
             if findings & (CHANGED | ARRIVED):
                 _refuse_capture()
             if not (plan and plan.adapt(findings, grads, states)):
                 plan = None  # its tables go before the next one's are made
-                plan, findings = self._make_plan(groups, grads, states, gradients), CHANGED
+                plan, findings = self._make_plan(groups, lists, grads, states, gradients), CHANGED
             if not states and findings & (CHANGED | ARRIVED) and only_sets_up():
                 plan.install(states)
                 return None
@@ -86,7 +87,7 @@ class Stepper:
             return norm
         if findings:
             plan.install(states)
-            plan.settle(findings, grads, states, pins)
+            plan.settle(grads, states, pins)
             self._plan = plan
 
         # So that autograd notices a step before its backward. It is quickest while they are cached.
@@ -95,10 +96,14 @@ class Stepper:
         return norm
 
     def _make_plan(
-        self, groups: list[Group], grads: Grads, states: States, gradients: str | None
+        self,
+        groups: list[Group],
+        members: list[list[Tensor]],
+        grads: Grads,
+        states: States,
+        gradients: str | None,
     ) -> Plan:
         _refuse_capture()
-        members = [group["params"] if self._only is None else [self._only] for group in groups]
         is_plain = world_size() > 1 and DTensor not in map(type, _flatten(members))
         replicas = dist.group.WORLD if is_plain and gradients == "replicated" else None
         plan = Plan(self._algorithm, groups, members, self._propose, replicas)
@@ -192,6 +197,6 @@ def _shrunk_squares(plan: Plan, grads: Grads) -> Shares:
             sharding_of(plan.params[slot]),
             [(grad.detach().to_dense().abs().cpu().double() * _SHRINK).square().sum().item()],
         )
-        for slot in sorted(plan.tasks)
+        for slot in plan.present()
         if (grad := grads[slot]) is not None
     ]

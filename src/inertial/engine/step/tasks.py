@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from inertial.engine.params import (
     choose_precision,
     fits_storage,
     is_ordinary,
+    span_of,
 )
 from inertial.engine.programs import Program, build
 from inertial.engine.state import Conformer, MismatchError, after_hand_edits
@@ -50,40 +52,30 @@ def propose(
         choice = choose_backend(geometry, grad, options, program)
         task = Task(slot, geometry, options, program, trains=grad is not None)
         if group.get("differentiable"):
-            return Proposal(task, choice, dict(found))
+            return _located(task, choice, dict(found), grad)
         if choice.sweep is TwinSweep and grad is not None and grad.layout != torch.strided:
             is_sparse = all(getattr(x, "is_sparse", False) for x in found.values())
             if is_sparse and not group["weight_decay"]:  # torch's SGD keeps its state sparse too
-                return Proposal(task, choice, dict(found))
+                return _located(task, choice, dict(found), grad)
             choice = Choice("torch", "only its gradient is sparse")
         counts_beside = group.get("capturable") or choice.sweep.counts_on_device(weight)
         device = weight.device if counts_beside else torch.device("cpu")
         state = Conformer(geometry).conform(found, rule, program, task.pointers, device)
-        return Proposal(task, choice, state)
+        return _located(task, choice, state, grad)
 
 
-class _Blank(NamedTuple):
-    """How to make a tensor of fresh state."""
-
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    start: float
-    kind: type[Tensor]
-
-    def make(self) -> Tensor:
-        room = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
-        room = room.fill_(self.start) if self.start else room.zero_()
-        room.__class__ = self.kind
-        return room
+def _located(task: Task, choice: Choice, state: State, grad: Tensor | None) -> Proposal:
+    tensors = task.tensors(state) | ({} if grad is None else {"grad": grad})
+    task.spans = {name: span for name, x in tensors.items() if (span := span_of(x))}
+    return Proposal(task, choice, state)
 
 
 class _Decision(NamedTuple):
     order: tuple[int, ...]
     program: Program
     choice: Choice
-    new_state: dict[str, Any]  # with a `_Blank` for each tensor
+    sizes: dict[str, int]  # of the task's spans
+    new_state: dict[str, Any]  # with a function that makes each tensor
 
 
 class Proposer:
@@ -97,19 +89,20 @@ class Proposer:
     ) -> Proposal:
         basis = _basis(param, grad, options, found)
         if known := self._decisions.get(basis):
-            task = Task(
-                slot, Geometry(param, param, known.order), options, known.program, grad is not None
-            )
             with torch.inference_mode(False):
-                new = {
-                    key: x.make() if type(x) is _Blank else x for key, x in known.new_state.items()
-                }
-            return Proposal(task, known.choice, new or dict(found))
+                state = {key: x() if callable(x) else x for key, x in known.new_state.items()}
+            state = state or dict(found)
+            tensors = state | {"weight": param, "grad": grad}
+            spans = {x: ((at := tensors[x].data_ptr()), at + n) for x, n in known.sizes.items()}
+            geometry = Geometry(param, param, known.order)
+            task = Task(slot, geometry, options, known.program, grad is not None, spans)
+            return Proposal(task, known.choice, state)
 
         task, choice, state = proposal = propose(slot, param, grad, options, found)
         if len(self._decisions) > MOST_REMEMBERED:
             self._decisions.clear()
-        decision = _Decision(task.geometry.order, task.program, choice, {})
+        sizes = {name: stop - start for name, (start, stop) in task.spans.items()}
+        decision = _Decision(task.geometry.order, task.program, choice, sizes, {})
         if basis and (settled := _basis(param, grad, options, state)):
             self._decisions[settled] = decision
             if not (found or any(x.starts_at_weight for x in options.rule.buffers.values())):
@@ -118,18 +111,32 @@ class Proposer:
 
 
 def _blanks(state: State, program: Program) -> dict[str, Any]:
-    starts = {name: scalar.start for name, scalar in program.scalars.items()}
-    return {
-        key: _Blank(x.shape, x.stride(), x.dtype, x.device, starts.get(key, 0.0), type(x))
-        if isinstance(x, Tensor)
-        else x
-        for key, x in state.items()
-    }
+    """Fresh state, with a maker in place of each tensor."""
+    blanks = dict(state)
+    for key, x in state.items():
+        if isinstance(x, Tensor) and not x.dim():
+            start = program.scalars[key].start if key in program.scalars else 0.0
+            blanks[key] = partial(_number, start, x.dtype, x.device, type(x))
+        elif isinstance(x, Tensor):
+            blanks[key] = partial(_zeros, x.shape, x.stride(), x.dtype, x.device)
+    return blanks
+
+
+def _number(value: float, dtype: torch.dtype, device: torch.device, kind: type[Tensor]) -> Tensor:
+    number = torch.scalar_tensor(value, dtype=dtype, device=device)
+    number.__class__ = kind
+    return number
+
+
+def _zeros(
+    shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
 
 
 def _basis(param: Tensor, grad: Tensor | None, options: GroupOptions, state: State) -> Hashable:
     """All that `propose` looks at, or None where that is more than plain tensors' layouts."""
-    basis = [options.signature, torch.get_default_dtype(), type(param), *state]
+    basis = [options.signature_key, torch.get_default_dtype(), type(param), *state]
     basis += [(slot, x.dtype, x.device) for slot, x in options.on_device.items()]
     for x in (param, grad, *state.values()):
         if not isinstance(x, Tensor):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from operator import is_, itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -46,6 +46,11 @@ class Number(NamedTuple):
     nonzero: bool | None  # None for one that the rule itself changes
 
 
+@cache
+def _key_of(signature: Signature) -> object:
+    return object()
+
+
 def trace_options(signature: Signature) -> SimpleNamespace:
     """The options as a rule sees them while it is traced."""
     return SimpleNamespace(**{name: _trace(value) for name, value in signature})
@@ -73,6 +78,7 @@ class GroupOptions:
         self._get = itemgetter(*self._names)
         self._values = self._get(group)
         self.signature, numbers = self._parse(self._values)
+        self.signature_key = _key_of(self.signature)  # quicker to hash
         self.numbers = np.array(numbers, dtype=np.float64)
         self.address: int = self.numbers.ctypes.data
 

@@ -41,12 +41,12 @@ class NumbaSweep(Sweep):
         self._threads: object = None
         self._run = _driver()
 
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         sum_count = max(job.stage.sum_count for job in jobs)
         if jobs[0].stage.turn.cut is Cut.GLOBAL_SUM and not self._share:
             self._share.extend([0.0] * sum_count)
         for job in jobs:
-            entry = self._entry(job, states)
+            entry = self._entry(job)
             place = 2 * job.task.slot + job.stage.idle
             self._entries[place], self._entry_addresses[place] = entry, entry.buffer_info()[0]
             self._chunk_count += -(-entry[_UNITS] // entry[_STRIDE])
@@ -65,9 +65,9 @@ class NumbaSweep(Sweep):
         self._run(self._header_address)
         return self._share.tolist()
 
-    def _entry(self, job: Job, states: States) -> "array[int]":
+    def _entry(self, job: Job) -> "array[int]":
         stage, kernel = job.stage, job.stage.kernel
-        row = table.make_row(job, states, self.workspace)
+        row = table.make_row(job, self.workspace)
         units = table.units(kernel, row)
         stride = -(-units // -(-row[SIZE] // CHUNK)) if units != row[SIZE] else CHUNK
         own_sums = stage.turn.cut is Cut.TENSOR_SUM

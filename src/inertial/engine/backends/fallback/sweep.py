@@ -40,7 +40,7 @@ class InterpretedSweep(Sweep):
         self.jobs: dict[tuple[int, bool], Job] = {}
         self._present = b""
 
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         self.jobs |= {(job.task.slot, job.stage.idle): job for job in jobs}
         self._present = b""
 

@@ -31,10 +31,10 @@ class FusedSweep(Sweep):
     def counts_on_device(weight: Tensor) -> bool:
         return True
 
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         for job in jobs:
             if job.stage.turn != FINAL or job.stage.idle:
-                self._others.add([job], states)
+                self._others.add([job])
             else:
                 self._updates[job.task.options, job.task.geometry.local.dtype].append(job)
 
@@ -109,7 +109,7 @@ class TwinSweep(Sweep):
     def counts_on_device(weight: Tensor) -> bool:
         return False
 
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         for job in jobs:
             self._params[job.task.options].append(job.task.geometry.param)
 

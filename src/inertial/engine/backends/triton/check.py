@@ -107,9 +107,9 @@ def _outcome(
             weight.data_ptr(),
         )
         task = Task(slot, Geometry(weight, weight, (0, 1), first=slot), options, program, True)
-        jobs.append(Job(task, stage, own))
+        jobs.append(Job(task, stage, own))  # as scratch, its state needs no dict
     sweep = kind(workspace)
-    sweep.add(jobs, {})
+    sweep.add(jobs)
     for start in workspace.on_start.values():
         start()
     share = torch.as_tensor(sweep.run(grads, {}), dtype=torch.float64, device=device)

@@ -36,10 +36,10 @@ class TritonSweep(Sweep):
         super().__init__(workspace)
         self._rows: dict[tuple[int, bool], tuple[Job, list[int]]] = {}
 
-    def add(self, jobs: list[Job], states: States) -> None:
+    def add(self, jobs: list[Job]) -> None:
         self._inbox = inbox = Inbox.of(self.workspace, jobs[0].task.geometry.local.device)
         for job in jobs:
-            row = table.make_row(job, states, self.workspace)
+            row = table.make_row(job, self.workspace)
             row[GRAD], row[WEIGHT], row[OPTIONS_AT] = inbox.addresses(job.task)
             row.append(table.units(job.stage.kernel, row))
             self._rows[job.task.slot, job.stage.idle] = job, row

@@ -6,6 +6,6 @@
 
 from inertial.engine.step.guard.fingerprint import ARRIVED, CHANGED, MOVED
 from inertial.engine.step.guard.guard import Guard
-from inertial.engine.step.guard.overlap import overlapping, spans_of
+from inertial.engine.step.guard.overlap import sharers
 
-__all__ = ["ARRIVED", "CHANGED", "MOVED", "Guard", "overlapping", "spans_of"]
+__all__ = ["ARRIVED", "CHANGED", "MOVED", "Guard", "sharers"]

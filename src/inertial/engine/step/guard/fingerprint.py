@@ -27,9 +27,10 @@ CHANGED, MOVED, ARRIVED, PRESENCE = 1, 2, 4, 8
 TRAINS, IDLES, REPEATED, FRESH, OPAQUE = 1, 2, 4, 8, 16
 # A slot's row. NAMES is the address of a tuple of the state's keys that matter.
 PARAM, FLAGS, NAMES, GRAD_BYTES, GRAD_PRINT, STATE_PRINT, ROW = range(7)
-# The header of a call: the findings so far, sizes and addresses, and two constants.
-FOUND, SLOTS, ROWS, GRAD_ADDRESSES, WEIGHT_ADDRESSES, SPAN_COUNT, SPANS = range(7)
-_DESCRIBE, _SHARD_OF = 7, 8
+# The header of a call: the findings so far, the slots to check, `WrittenMemory`, the
+# addresses of the tables, and two constants.
+FOUND, SLOT_COUNT, SLOTS, SPAN_COUNT, SPAN_STARTS, SPAN_STOPS = range(6)
+ROWS, GRAD_ADDRESSES, WEIGHT_ADDRESSES, _DESCRIBE, _SHARD_OF = range(6, 11)
 
 _DATA, _DEVICE, _RANK_AND_DTYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)  # DLTensor's words
 _LIST_ITEM, _APPEND, _TUPLE_ITEM, _TUPLE_SIZE, _LOOK_UP, _NEXT_ITEM, _IS_SUBTYPE, _TYPE_OF = map(
@@ -122,14 +123,14 @@ def _examine(header: Any, grad: int, address: int, size: int, itemsize: int) -> 
     call(_RELEASE, (storage,))
     if _ask(_OFFSET, grad) * itemsize + size > room or _ask(_IS_NEG, grad):
         return CHANGED
-    low, high, spans = 0, header[SPAN_COUNT], words(header[SPANS])
+    low, high = 0, header[SPAN_COUNT]
     while low < high:  # how many written spans begin before its end
         middle = (low + high) >> 1
-        if spans[middle] < address + size:
+        if words(header[SPAN_STARTS])[middle] < address + size:
             low = middle + 1
         else:
             high = middle
-    return MOVED if low and spans[header[SPAN_COUNT] + low - 1] > address else 0
+    return MOVED if low and words(header[SPAN_STOPS])[low - 1] > address else 0
 
 
 def _check(address: int, params: int, grads: int, states: int, pins: int) -> None:
@@ -139,7 +140,8 @@ def _check(address: int, params: int, grads: int, states: int, pins: int) -> Non
         words(header[WEIGHT_ADDRESSES]),
     )
     words(cursor)[0] = 0
-    for slot in range(header[SLOTS]):
+    for visit in range(header[SLOT_COUNT]):
+        slot = words(header[SLOTS])[visit]
         row = words(header[ROWS] + 8 * ROW * slot)
         param, grad, flags = (
             call(_LIST_ITEM, (params, slot)),

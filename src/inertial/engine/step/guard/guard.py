@@ -1,12 +1,23 @@
 """Checks, at every step, that all that a plan was made from is still there."""
 
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from inertial.engine.backends import Addresses
-from inertial.engine.params import Grads, State, States, Task, fits_storage, is_ordinary, local
+from inertial.engine.params import (
+    Grads,
+    Span,
+    State,
+    States,
+    Task,
+    fits_storage,
+    is_ordinary,
+    local,
+)
 from inertial.engine.step.guard import fingerprint
 from inertial.engine.step.guard.fingerprint import (
     ARRIVED,
@@ -19,7 +30,7 @@ from inertial.engine.step.guard.fingerprint import (
     REPEATED,
     TRAINS,
 )
-from inertial.engine.step.guard.overlap import Spans, WrittenMemory
+from inertial.engine.step.guard.overlap import WrittenMemory
 
 
 class Guard:
@@ -33,48 +44,76 @@ class Guard:
     """
 
     def __init__(self, params: list[Tensor], repeated: list[int]) -> None:
-        self.addresses, self.written = Addresses.blank(len(params)), WrittenMemory()
+        self.addresses, self._written = Addresses.blank(len(params)), WrittenMemory()
         self._rows = np.zeros((len(params), fingerprint.ROW), np.int64)
         self._rows[:, fingerprint.PARAM] = list(map(id, params))
         self._rows[repeated, fingerprint.FLAGS] = REPEATED
         self._params = params  # no other object can take the id of one that is alive
-        self._names: dict[int, tuple[str, ...]] = {}
+        self._tasks: dict[int, Task] = {}
         self._prints: dict[int, tuple[object, object]] = {}  # for the check in Python
+        self._all_slots, self._fresh_slots = np.arange(len(params), dtype=np.int64), array("q")
         self._compiled = fingerprint.compiled_check()
-        arrays = self._rows, *self.addresses
+        tables = (x.ctypes.data for x in (self._rows, *self.addresses))
         constants = self._compiled.constants if self._compiled else ()
-        header = [0, len(params), *(x.ctypes.data for x in arrays), 0, 0, *constants]
-        self._header_array = np.array(header, np.int64)
-        self._header, self._header_address = self._header_array.data, self._header_array.ctypes.data
+        self._everything = len(params), self._all_slots.ctypes.data
+        self._header = array("q", [0, *self._everything, 0, 0, 0, *tables, *constants])
+        self._header_address = self._header.buffer_info()[0]
 
-    def enrol(self, task: Task, grad: Tensor | None, grad_span: tuple[int, int]) -> None:
-        """Watch a task from the next check on, and until then give its gradient's address."""
-        slot, (start, stop) = task.slot, grad_span
-        names = self._names[slot] = task.program.state_keys
-        flags = (
-            FRESH
-            | TRAINS * task.trains
-            | IDLES * bool(task.program.idle)
-            | OPAQUE * (task.trains and not start)
+    def enrol(self, tasks: list[Task]) -> bool:
+        """Watch these tasks from `settle` on, in place of any for the same slots.
+
+        Returns whether some of the step's memory now overlaps.
+        """
+        written, (grads, weights) = [], self.addresses
+        for task in tasks:
+            slot, program, spans = task.slot, task.program, task.spans
+            if slot in self._tasks:
+                self._written.remove(_written_by(self._tasks[slot]))
+            self._tasks[slot] = task
+            self._fresh_slots.append(slot)
+            written += _written_by(task)
+            start, stop = spans.get("grad", (0, 0))
+            flags = (
+                FRESH | IDLES * bool(program.idle) | task.trains * (TRAINS | OPAQUE * (not start))
+            )
+            row = flags, id(program.state_keys), stop - start
+            self._rows[slot, fingerprint.FLAGS : fingerprint.GRAD_PRINT] = row
+            grads[slot], weights[slot] = start or task.trains, spans.get("weight", (0, 0))[0]
+        return self._add_written(written)
+
+    def follow_weights(self) -> bool:
+        """Take in the weights' new addresses. False if the plan cannot hold for them."""
+        addresses = self.addresses.weights.tolist()
+        moved = [
+            x
+            for slot, x in self._tasks.items()
+            if "weight" in x.spans and x.spans["weight"][0] != addresses[slot]
+        ]
+        if not all(is_ordinary(x := task.geometry.local) and fits_storage(x) for task in moved):
+            return False
+        self._written.remove(task.spans["weight"] for task in moved)
+        for task in moved:
+            start, stop = task.spans["weight"]
+            task.spans["weight"] = addresses[task.slot], addresses[task.slot] + stop - start
+        return not self._add_written(task.spans["weight"] for task in moved)
+
+    def _add_written(self, spans: Iterable[Span]) -> bool:
+        overlaps, header = self._written.add(spans), self._header
+        header[fingerprint.SPAN_STARTS], header[fingerprint.SPAN_COUNT] = (
+            self._written.starts.buffer_info()
         )
-        self._rows[slot, fingerprint.FLAGS : fingerprint.GRAD_PRINT] = (
-            flags,
-            id(names),
-            stop - start,
+        header[fingerprint.SPAN_STOPS] = self._written.stops.buffer_info()[0]
+        return overlaps or self._gradients_overlap()
+
+    def _gradients_overlap(self) -> bool:
+        slots = self.present()
+        starts, sizes = (
+            self.addresses.grads[slots].tolist(),
+            self._rows[slots, fingerprint.GRAD_BYTES].tolist(),
         )
-        self.addresses.grads[slot] = 0 if grad is None else start or 1
-
-    def finds_overlaps(self) -> bool:
-        """Whether what the step writes overlaps itself or a gradient."""
-        slots = np.flatnonzero(self.addresses.grads > 1)
-        starts = self.addresses.grads[slots]
-        read = np.array([starts, starts + self._rows[slots, fingerprint.GRAD_BYTES]])
-        return self.written.has_overlaps() or bool(self.written.overlaps(read).any())
-
-    def add_written(self, spans: Spans) -> None:
-        self.written.add(spans)
-        self._header[fingerprint.SPAN_COUNT] = self.written.bounds.shape[1]
-        self._header[fingerprint.SPANS] = self.written.bounds.ctypes.data
+        return any(
+            size and self._written.meets(x, x + size) for x, size in zip(starts, sizes, strict=True)
+        )
 
     def check(self, params: list[Tensor], grads: Grads, states: States, pins: list[Any]) -> int:
         """The findings since `settle`, as bits.
@@ -92,15 +131,26 @@ class Guard:
             )
         return self._header[fingerprint.FOUND]
 
-    def settle(self) -> None:
-        """Forget the findings, which have been dealt with."""
-        self._header[fingerprint.FOUND] = 0
+    def settle(self, grads: Grads, states: States, pins: list[Any]) -> None:
+        """Take the fingerprints of the tasks that were enrolled, and forget the findings."""
+        header = self._header
+        header[fingerprint.FOUND] = 0
+        if self._fresh_slots:
+            header[fingerprint.SLOTS], header[fingerprint.SLOT_COUNT] = (
+                self._fresh_slots.buffer_info()
+            )
+            self.check(self._params, grads, states, pins)
+            header[fingerprint.SLOT_COUNT], header[fingerprint.SLOTS] = self._everything
+            header[fingerprint.FOUND], self._fresh_slots = 0, array("q")
+
+    def present(self) -> list[int]:
+        """The slots that have a gradient."""
+        slots: list[int] = (self.addresses.grads != 0).nonzero()[0].tolist()
+        return slots
 
     def arrivals(self) -> list[int]:
-        """The slots that have a gradient, and no task that trains."""
-        present = np.flatnonzero(self.addresses.grads)
-        slots: list[int] = present[self._rows[present, fingerprint.FLAGS] & TRAINS == 0].tolist()
-        return slots
+        """Those of them that have no task that trains."""
+        return [x for x in self.present() if not (x in self._tasks and self._tasks[x].trains)]
 
     def _check_in_python(
         self, params: list[Tensor], grads: Grads, states: States, pins: list[Any]
@@ -117,7 +167,10 @@ class Guard:
             if grad is None and not flags & IDLES:
                 continue
             state: State = states.get(params[slot], {})
-            weight, values = local(params[slot]), [state.get(name) for name in self._names[slot]]
+            weight, values = (
+                local(params[slot]),
+                [state.get(name) for name in self._tasks[slot].program.state_keys],
+            )
             pins += values
             kept = [local(x) if isinstance(x, Tensor) else x for x in values]
             prints = (
@@ -134,7 +187,11 @@ class Guard:
                 found |= MOVED
             self.addresses.weights[slot] = _address(weight)
         found |= PRESENCE * bool((before != (self.addresses.grads != 0)).any())
-        return found | MOVED * (not self.written.has_overlaps() and self.finds_overlaps())
+        return found | MOVED * self._gradients_overlap()
+
+
+def _written_by(task: Task) -> list[Span]:
+    return [span for name, span in task.spans.items() if name != "grad"]
 
 
 def _layout(x: object) -> object:

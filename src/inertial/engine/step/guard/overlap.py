@@ -1,58 +1,53 @@
 """Finds tensors that share memory, on which threads would race."""
 
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
-from inertial.engine.params import extent, is_ordinary
-
-Spans = NDArray[np.int64]  # a row of first addresses, and a row of the addresses just past the ends
-
-
-def spans_of(tensors: Iterable[Tensor]) -> Spans:
-    """The memory of each. One that has none of its own gets an empty span at 0."""
-    spans: list[int] = []
-    for x in tensors:
-        has_memory = is_ordinary(x) and x.numel() and not x.is_meta
-        start = x.data_ptr() if has_memory else 0
-        spans += start, start + extent(x) if has_memory else 0
-    return np.array(spans, np.int64).reshape(-1, 2).T
+from inertial.engine.params import Span, Task
 
 
 class WrittenMemory:
-    """The memory that a step may write. The address spaces of devices do not overlap.
+    """The stretches of memory that a step may write. The address spaces of devices do not overlap.
 
     Attributes:
-        bounds: The spans, with each of the two rows sorted by itself.
+        starts: In rising order, like `stops`. Spans that overlap make one stretch.
     """
 
     def __init__(self) -> None:
-        self.bounds: Spans = np.zeros((2, 0), np.int64)
+        self.starts, self.stops = array("q"), array("q")
 
-    def add(self, spans: Spans) -> None:
-        self.bounds = np.ascontiguousarray(np.concatenate([self.bounds, spans], axis=1))
-        self.bounds.sort(kind="stable")  # which is quick where most is in order already
+    def add(self, spans: Iterable[Span]) -> bool:
+        """Whether any of them overlaps another span."""
+        starts, stops, overlaps = self.starts, self.stops, False
+        for start, stop in sorted(spans):
+            at = bisect_right(stops, start)
+            while at < len(starts) and starts[at] < stop:
+                start, stop, overlaps = min(start, starts.pop(at)), max(stop, stops.pop(at)), True
+            starts.insert(at, start)
+            stops.insert(at, stop)
+        return overlaps
 
-    def move(self, old: Spans, new: Spans) -> None:
-        """Replace spans that overlap no others."""
-        self.bounds[[[0], [1]], self.bounds[0].searchsorted(old[0])] = new
-        self.bounds.sort(kind="stable")
+    def remove(self, spans: Iterable[Span]) -> None:
+        """For spans that overlap no others."""
+        for start, _ in spans:
+            at = bisect_left(self.starts, start)
+            del self.starts[at], self.stops[at]
 
-    def has_overlaps(self) -> bool:
-        return bool((self.bounds[0, 1:] < self.bounds[1, :-1]).any())
-
-    def overlaps(self, spans: Spans) -> NDArray[np.intp]:
-        """How many written spans each of these meets."""
-        begun: NDArray[np.intp] = self.bounds[0].searchsorted(spans[1])
-        ended: NDArray[np.intp] = self.bounds[1].searchsorted(spans[0], "right")
-        return begun - ended
+    def meets(self, start: int, stop: int) -> bool:
+        at = bisect_right(self.stops, start)
+        return at < len(self.starts) and self.starts[at] < stop
 
 
-def overlapping(written: Spans, read: Spans) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which written spans meet any other span, and which spans to be read meet a written one."""
-    everything, writes = WrittenMemory(), WrittenMemory()
-    everything.add(np.concatenate([written, read], axis=1))
-    writes.add(written)
-    return everything.overlaps(written) > 1, writes.overlaps(read) > 0
+def sharers(tasks: list[Task]) -> set[Task]:
+    """The tasks that write what any task reads or writes, and those others."""
+    spans = [(*span, name != "grad", task) for task in tasks for name, span in task.spans.items()]
+    found: set[Task] = set()
+    open_spans: list[tuple[int, bool, Task]] = []
+    for start, stop, is_written, task in sorted(spans, key=lambda span: span[:2]):
+        open_spans = [span for span in open_spans if span[0] > start]
+        for _, other_is_written, other in open_spans:
+            if is_written or other_is_written:
+                found |= {task, other}
+        open_spans.append((stop, is_written, task))
+    return found
