@@ -96,6 +96,10 @@ class Geometry:
         return torch.promote_types(self.param.dtype.to_real(), torch.float32)
 
     @property
+    def is_row_major(self) -> bool:
+        return self.order == tuple(range(len(self.order)))
+
+    @property
     def row_length(self) -> int:
         shape = self.local.shape
         return math.prod([shape[dim] for dim in self.order[1:]])
@@ -107,7 +111,7 @@ class Geometry:
 
     def in_order(self, tensor: Tensor) -> bool:
         """Whether a tensor of the shard's shape fills its memory in this order."""
-        if self.order == tuple(range(len(self.order))):
+        if self.is_row_major:
             return tensor.is_contiguous()
         return tensor.permute(self.order).is_contiguous()
 

@@ -29,7 +29,7 @@ def choose_precision(
         raise ValueError(f"state_bits={state_bits} is not available for {param.dtype} parameters")
     if state == torch.int8 and not _has_blocks(geometry):
         state = torch.bfloat16
-    reordered = state == torch.int8 and geometry.order != tuple(sorted(geometry.order))
+    reordered = state == torch.int8 and not geometry.is_row_major
 
     # torch counts in float32, which stops at 2²⁴; rounding noise must not. Frameworks move counts
     # and flags to the parameter's device, though, so they need a type that it has.

@@ -1,7 +1,7 @@
 """Checks one parameter with its gradient and state, and makes a task of it."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,7 +89,9 @@ class Proposer:
     ) -> Proposal:
         basis = _basis(param, grad, options, found)
         if known := self._decisions.get(basis):
-            with torch.inference_mode(False):
+            with (
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+            ):
                 state = {key: x() if callable(x) else x for key, x in known.new_state.items()}
             state = state or dict(found)
             tensors = state | {"weight": param, "grad": grad}

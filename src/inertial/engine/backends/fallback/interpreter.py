@@ -44,8 +44,8 @@ def _sqrt(value: Tensor, out: Tensor | None = None) -> Tensor:
     if type(value) is not Tensor or not value.is_cpu:
         return torch.sqrt(value, out=out)
     out = torch.empty_like(value) if out is None else out
-    with np.errstate(invalid="ignore"):
-        np.sqrt(value.numpy(), out=out.numpy())
+    numbers = value.numpy()
+    np.sqrt(numbers, out=numbers if out is value else out.numpy())
     return out
 
 
@@ -55,8 +55,7 @@ def _power(*args: Tensor) -> Tensor:
         return torch.pow(*_together(args))
     if not any(x.dim() for x in args):
         return torch.pow(*args)
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(np.float_power(*(x.numpy() for x in args)))
+    return torch.from_numpy(np.float_power(*(x.numpy() for x in args)))
 
 
 def _logarithm(value: Tensor) -> Tensor:
@@ -138,6 +137,7 @@ class Interpreter:
             for place, op in enumerate(ops)
             if op.args and op.name not in ("store", "total")
         ]
+        self._start_in_targets()
         # One store could change what another is about to write.
         self._borrowed = {at for at in self._outputs.values() if ops[at].name in ("load", "view")}
 
@@ -192,7 +192,7 @@ class Interpreter:
         ]
         spent = tuple(arg for arg in op.args if self._users[arg][-1] == place)
         reuses = stored_to = None
-        if by_element and op.name in _ELEMENTWISE and ops[args[0]].scope != Scope.TENSOR:
+        if self._takes_out(op, args):
             own = (x for x in spent if ops[x].name in _ELEMENTWISE and self._is_free(x, place))
             reuses = next(
                 (x for x in own if (ops[x].scope, ops[x].dtype) == (op.scope, op.dtype)), None
@@ -201,6 +201,19 @@ class Interpreter:
             free = (x for x in stores if self._is_free(self._input_places.get(x, -1), place))
             stored_to = next(free, None)
         return _Call(place, function, args, tuple(widened), spent, reuses, stored_to)
+
+    def _start_in_targets(self) -> None:
+        """Where a temporary turns into a stored value, let it lie in the target from the start."""
+        ends_in: dict[int | None, Any] = {}
+        for at, call in reversed(list(enumerate(self._calls))):
+            key = call.stored_to or ends_in.get(call.place)
+            can_write = self._takes_out(self._ops[call.place], call.args)
+            if key and can_write and self._is_free(self._input_places.get(key, -1), call.place):
+                self._calls[at], ends_in[call.reuses] = call._replace(stored_to=key), key
+
+    def _takes_out(self, op: Op, args: tuple[int, ...]) -> bool:
+        is_first_large = self._ops[args[0]].scope != Scope.TENSOR
+        return op.scope == Scope.ELEMENT and op.name in _ELEMENTWISE and is_first_large
 
     def _is_free(self, value: int, place: int) -> bool:
         """Whether nothing after `place` reads the value's memory."""

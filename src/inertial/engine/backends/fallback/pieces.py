@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_for(weight: Tensor) -> Sizes:
-    return Sizes(2**17, 2**14) if weight.is_cpu else Sizes(2**22, 2**21)
+    return Sizes(2**19, 2**14) if weight.is_cpu else Sizes(2**22, 2**21)
 
 
 def copy_all(targets: list[Tensor], sources: Any) -> None:
@@ -88,21 +88,19 @@ def sweep_slices(
     weight = geometry.local
     if not weight.numel():
         return
-    streams = {}
-    for key, op in _streams(kernel).items():
-        tensor = tensors[key[0]].detach()
-        if op.scope == Scope.ELEMENT:
-            tensor = tensor.permute(geometry.order) if geometry.order else tensor[None]
-        if key[0] == "grad":
-            tensor = tensor.resolve_conj().resolve_neg()
-        streams[key] = _as(torch.view_as_real(tensor) if tensor.is_complex() else tensor, op.dtype)
+    row_length = geometry.row_length
+    rows, width = weight.numel() // row_length, row_length * (2 if weight.is_complex() else 1)
+    streams = {
+        key: _in_order(tensors[key[0]], op, geometry) for key, op in _streams(kernel).items()
+    }
     is_plain = all(type(x) is Tensor for x in streams.values())
-    is_dense = is_plain and all(x.is_contiguous() for x in streams.values())
+    is_dense = is_plain and all(map(Tensor.is_contiguous, streams.values()))
     in_place = is_dense and not is_shared if is_plain else None
-    rows = weight.numel() // geometry.row_length
-    width = geometry.row_length * (2 if weight.is_complex() else 1)
     if is_dense:
-        streams = {key: x.view(rows, -1) for key, x in streams.items()}
+        streams = {
+            key: x if x.dim() == 2 and x.size(0) == rows else x.view(rows, -1)
+            for key, x in streams.items()
+        }
     stride = math.ceil(rows / math.ceil(weight.numel() / sizes_for(weight).piece))
     for start in range(0, rows, stride):
         stop = min(start + stride, rows)
@@ -114,6 +112,16 @@ def sweep_slices(
             places = torch.arange(start * width, stop * width, device=weight.device)
             inputs[POSITION] = places.to(torch.int32).view(-1, width)
         yield _run(kernel, inputs, targets, in_place, (stop - start, width), skip)
+
+
+def _in_order(tensor: Tensor, op: Op, geometry: Geometry) -> Tensor:
+    """A view of real numbers of the operation's type, with the dimensions in memory order."""
+    tensor, order = tensor.detach(), geometry.order
+    if op.scope == Scope.ELEMENT and not (order and geometry.is_row_major):
+        tensor = tensor.permute(order) if order else tensor[None]
+    if op.detail[0] == "grad" and (tensor.is_neg() or tensor.is_conj()):
+        tensor = tensor.resolve_conj().resolve_neg()
+    return _as(torch.view_as_real(tensor) if tensor.is_complex() else tensor, op.dtype)
 
 
 def convert(kernel: Kernel, geometry: Geometry, sources: Tensors, targets: Tensors) -> None:

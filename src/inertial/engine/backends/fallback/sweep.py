@@ -51,7 +51,7 @@ class InterpretedSweep(Sweep):
             self._present = present
         if not self._active:
             return []
-        with torch.no_grad():
+        with torch.no_grad(), np.errstate(all="ignore"):
             weight, turn = self._active[0].task.geometry.local, self._active[0].stage.turn
             if turn == CLIPPING and not weight.is_cpu:
                 return _sum_squares([grads[job.task.slot] for job in self._active], weight.device)
@@ -187,8 +187,7 @@ def _add_up(value: Tensor, lengths: list[int], device: torch.device) -> Tensor:
     """The sum of each stretch. Unlike torch's, NumPy's is the same for any thread count."""
     if type(value) is Tensor and value.is_cpu:
         starts = [0, *accumulate(lengths[:-1])]
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(np.add.reduceat(value.numpy().reshape(-1), starts))
+        return torch.from_numpy(np.add.reduceat(value.numpy().reshape(-1), starts))
     return torch.stack([part.sum() for part in value.reshape(-1).split(lengths)]).to(device)
 
 
