@@ -89,7 +89,7 @@ def python(script, **environment):
 
 
 SIGNALS = """
-import os, random, signal, threading, time, torch
+import gc, os, random, signal, threading, time, torch
 from inertial import optim
 
 class Alarm(Exception):
@@ -103,6 +103,7 @@ def interrupted_steps(times, size):
     weights = [torch.nn.Parameter(torch.zeros(size)) for _ in range(8)]
     gradients = [torch.ones(size) for _ in range(3)]
     optimizer = optim.Adam(weights, lr=1, betas=(0.0, 0.0), eps=0)
+    gc.collect()  # Python drops what is raised in a finalizer, and compilers leave some behind
     signal.signal(signal.SIGALRM, ring)
     for attempt in range(times):
         try:

@@ -94,7 +94,7 @@ class Proposer:
             ):
                 state = {key: x() if callable(x) else x for key, x in known.new_state.items()}
             state = state or dict(found)
-            tensors = state | {"weight": param, "grad": grad}
+            tensors: dict[str, Any] = state | {"weight": param, "grad": grad}
             spans = {x: ((at := tensors[x].data_ptr()), at + n) for x, n in known.sizes.items()}
             geometry = Geometry(param, param, known.order)
             task = Task(slot, geometry, options, known.program, grad is not None, spans)
