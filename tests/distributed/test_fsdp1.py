@@ -79,7 +79,7 @@ def test_what_would_be_wrong_is_refused_at_the_first_step(original):
     for options, message in [
         ({"ema_decay": 0.9}, "ema_decay"),
         ({"kind": optim.LARS, "weight_decay": 0.1}, "this optimizer"),
-        ({"kind": optim.AdamWScheduleFree, "state_bits": 16}, "16-bit state"),
+        ({"kind": optim.AdamWScheduleFree}, "a schedule-free optimizer"),
         ({"state_bits": 8}, "state_bits=8"),
         ({"max_grad_norm": 1.0, "gradients": "replicated"}, "gradients='replicated'"),
     ]:

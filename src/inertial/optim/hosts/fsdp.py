@@ -3,7 +3,6 @@
 import sys
 
 from inertial.engine import Algorithm, Group, looks_across_weights, private, world_size
-from inertial.rules import Rule
 
 
 def drop_gathered_weights() -> None:
@@ -31,8 +30,8 @@ def check_flattened(algorithm: Algorithm, group: Group, gradients: str | None) -
         problem = "ema_decay", "it would go on computing with the averages after ema_weights()"
     elif group["state_bits"] == 8:
         problem = "state_bits=8", "its slices have no rows to cut into blocks. Pass state_bits=16"
-    elif _mixes_widths(algorithm.rule_of(group), group):
-        problem = "16-bit state", "it cannot save that beside wider state. Pass state_bits=32"
+    elif "train_mode" in group:
+        problem = "a schedule-free optimizer", "it would miss the change that train() makes"
     elif group["max_grad_norm"] is not None and gradients != "partitioned" and world_size() > 1:
         problem = (
             f"max_grad_norm with gradients={gradients!r}",
@@ -45,9 +44,3 @@ def check_flattened(algorithm: Algorithm, group: Group, gradients: str | None) -
         f"{problem[0]} is not possible under FSDP1: {problem[1]}. FSDP2 (fully_shard) has no "
         "such limit"
     )
-
-
-def _mixes_widths(rule: Rule, group: Group) -> bool:
-    """Whether some buffers would be kept in 16 bits, and some never are."""
-    widths = {group["state_bits"] or 8 * param.itemsize for param in group["params"]}
-    return 16 in widths and len({spec.narrow for spec in rule.buffers.values()}) == 2
