@@ -159,7 +159,7 @@ OPEN = (
 )
 # Chosen before the search was designed, and never used to shape it.
 HELD_OUT = (gpt_muon, vision_transformer, full_wine, next_letter)
-LANGUAGE_MODELS = (gpt, gpt_constant, lora, lstm, gpt_muon, next_letter)
+LANGUAGE_MODELS = (gpt, gpt_constant, gpt_long, lora, lstm, gpt_muon, next_letter)
 
 
 def digits(steps: int, size: int) -> list[Batch]:
