@@ -35,10 +35,10 @@ def test_every_optimizer_is_measured_and_learns_with_its_advice(kind):
     found = diagnose(model, classify, batches[:2], optimizer)
     assert found.sharpness == pytest.approx(sharpness, rel=1e-3)
 
-    advice = tune(model, classify, batches, optimizer, 80)
-    advice.apply(optimizer)
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)
+    tune(model, classify, batches, optimizer, 80, schedule=decay).apply(optimizer, decay)
     getattr(optimizer, "train", lambda: None)()
-    losses = train(model, classify, batches, optimizer, 80)
+    losses = train(model, classify, batches, optimizer, 80, decay)
     assert fmean(losses[-20:]) < losses[0] / 4
 
 

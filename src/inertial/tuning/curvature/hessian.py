@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from inertial.tuning.curvature.operators import NoHalfPrecision, SameSides
 from inertial.tuning.run import Objective, RandomState, norm, relative_gap
+
+_Graph: TypeAlias = tuple[Tensor | None, ...]  # a gradient that can be differentiated again
 
 AGREEMENT = 0.01
 _STEP_FACTORS = (1, 1 / 8, 8, 1 / 64, 64)  # tried in turn on the usual length of a difference
@@ -42,7 +45,7 @@ class Hessian:
         self._objective, self._batches = objective, batches
         self._random: list[RandomState] = []
         self._order = list(range(len(batches)))
-        self._graphs: dict[int, tuple[Tensor | None, ...]] = {}  # each batch's gradient, if kept
+        self._graphs: dict[int, _Graph] = {}  # each batch's gradient, if kept
         self._room = 1  # how many may be kept
         self._precision: Any = NoHalfPrecision()
         weights = objective.weights()
@@ -90,8 +93,11 @@ class Hessian:
 
     def __call__(self, vector: Tensor) -> Tensor:
         total = self._objective.zeros()
-        for index in self._there_and_back():
-            self._add_product(index, vector, total)
+        if self._room >= len(self._batches) > 1 and not self.by_differences:
+            self._add_derivative(self._summed_gradient, vector, total)
+        else:
+            for index in self._there_and_back():
+                self._add_product(index, vector, total)
         return total.div_(len(self._batches)) if len(self._batches) > 1 else total
 
     def by_batch(self, vector: Tensor) -> Iterator[Tensor]:
@@ -126,15 +132,28 @@ class Hessian:
             grads = torch.autograd.grad(loss, params, create_graph=True, allow_unused=True)
         self._graphs[index] = grads
 
-    def _by_double_backward(self, index: int, vector: Tensor, total: Tensor) -> Tensor:
-        params = self._objective.params
+    def _gradient(self, index: int) -> _Graph:
         if index not in self._graphs:
             if len(self._graphs) == self._room:
                 self._graphs.popitem()  # before the next is built
             self._differentiate(index, self._loss(index))
+        return self._graphs[index]
+
+    @cached_property
+    def _summed_gradient(self) -> _Graph:
+        """Of all batches, so that a product with a small model is one call of autograd."""
+        columns = zip(*map(self._gradient, range(len(self._batches))), strict=True)
+        found = ([grad for grad in column if grad is not None] for column in columns)
+        return tuple(reduce(torch.add, grads) if grads else None for grads in found)
+
+    def _by_double_backward(self, index: int, vector: Tensor, total: Tensor) -> Tensor:
+        return self._add_derivative(self._gradient(index), vector, total)
+
+    def _add_derivative(self, gradient: _Graph, vector: Tensor, total: Tensor) -> Tensor:
+        params = self._objective.params
         pairs = [
             (grad, part.to(grad))
-            for grad, part in zip(self._graphs[index], self._objective.split(vector), strict=True)
+            for grad, part in zip(gradient, self._objective.split(vector), strict=True)
             if grad is not None and grad.requires_grad
         ]
         if not pairs:
