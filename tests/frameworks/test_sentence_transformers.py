@@ -28,7 +28,8 @@ def test_the_manuals_recipe_trains_as_the_stock_trainer_does(tmp_path):
         loss = losses.MultipleNegativesRankingLoss(model)
         return {"model": model, "args": args, "loss": loss}
 
-    data, ours = datasets.Dataset.from_dict(pairs), ingredients()
+    table = datasets.table.InMemoryTable.from_pydict(pairs)
+    data, ours = datasets.Dataset(table, fingerprint="pairs"), ingredients()
     exec(recipe_in("scaling.md", "SentenceTransformerTrainer"), names := ours | {"data": data})
     theirs = st.SentenceTransformerTrainer(**ingredients(), train_dataset=data)
     theirs.train()

@@ -29,7 +29,6 @@ from inertial.optim.interrupts import finish
 from inertial.optim.options import Configured, Extras, in_turn
 from inertial.optim.wrappers import (
     Hooks,
-    may_be_profiling,
     not_compiled,
     sees_gradients_first,
     wrap_step,
@@ -95,7 +94,7 @@ class FusedOptimizer(Configured):
     @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._turn:
-            if not set_to_none or may_be_profiling():
+            if not set_to_none or self._hooks.may_be_profiling():
                 return super().zero_grad(set_to_none)
             for group in self.param_groups:  # without the profiler's label, which takes longer
                 for param in group["params"]:

@@ -30,20 +30,16 @@ _AFTER_ANY_STEP = _table_of(register_optimizer_step_post_hook)
 
 
 class Hooks:
-    """The live tables of one optimizer's hooks."""
+    """What may be watching one optimizer: the live tables of its hooks, and the profiler."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.before_step = _BEFORE_ANY_STEP, _table_of(optimizer.register_step_pre_hook)
         after_step = _AFTER_ANY_STEP, _table_of(optimizer.register_step_post_hook)
         self.around_step = *self.before_step, *after_step
+        self.may_be_profiling = private.find("profiler_enabled") or (lambda: True)
         self.after_saving = _table_of(optimizer.register_state_dict_post_hook)
         self.before_loading = _table_of(optimizer.register_load_state_dict_pre_hook)
         self.after_loading = _table_of(optimizer.register_load_state_dict_post_hook)
-
-
-def may_be_profiling() -> bool:
-    is_enabled = private.find("profiler_enabled")
-    return is_enabled is None or is_enabled()
 
 
 def not_compiled(method: Method) -> Method:
@@ -61,7 +57,8 @@ def wrap_step(step: Method) -> Method:
     @not_compiled
     @wraps(step)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = any(self._hooks.around_step) or may_be_profiling()
+        hooks = self._hooks
+        watched = any(hooks.around_step) or hooks.may_be_profiling()
         # A subclass's own `step` has been through torch's wrapper already.
         run = with_hooks if watched and type(self).step is wrapper else step
         return run(self, *args, **kwargs)
