@@ -22,7 +22,9 @@ from tests.optim.cases import (
     NESTEROV,
     SHAPES,
     TORCH_CASES,
+    Case,
     Mode,
+    MuonCase,
     assert_close,
     assert_identical,
     copies_of,
@@ -221,13 +223,16 @@ def test_released_checkpoints_open_whole(path):
     """These files are never rewritten. A new format adds files, made by `make_checkpoints.py`."""
     for record in torch.load(path, weights_only=True):
         params = [nn.Parameter(weight) for weight in record["weights"]]
-        ours = getattr(optim, record["optimizer"])(params, **record["widths"])
+        kind = MuonCase if record["optimizer"] == "Muon" else Case
+        ours = kind(record["optimizer"], record["widths"]).ours(params, max_grad_norm=None)
         ours.load_state_dict(record["state_dict"])
         assert_identical([ours.full_state(param) for param in params], record["decoded"])
         for param, grad in zip(params, record["grads"], strict=True):
             param.grad = grad
         ours.step()
-        assert_identical(params, record["next_weights"])
+        # The order of a long sum or of a matrix product depends on the processor.
+        sums = record["optimizer"] in ("Muon", "LAMB", "LARS", "Prodigy")
+        (assert_close if sums else assert_identical)(params, record["next_weights"])
 
 
 def test_a_group_may_carry_another_algorithms_keys():
