@@ -29,19 +29,20 @@ from inertial.engine.state import (
 )
 from inertial.engine.step import (
     GRADIENTS,
+    StateLoader,
     Stepper,
     advance_groups,
     choose_backends,
     decoded_state,
     group_of,
     is_averaged,
-    loaded_state,
     looks_across_weights,
     master_weight,
     memory_order,
     naming,
     program_of,
     starting_state,
+    state_loader,
 )
 from inertial.engine.tracing import Algorithm, Group
 
@@ -57,6 +58,7 @@ __all__ = [
     "Group",
     "MismatchError",
     "State",
+    "StateLoader",
     "Stepper",
     "advance_groups",
     "assign_weight",
@@ -69,7 +71,6 @@ __all__ = [
     "has_float64",
     "has_started",
     "is_averaged",
-    "loaded_state",
     "local",
     "looks_across_weights",
     "master_weight",
@@ -80,6 +81,7 @@ __all__ = [
     "private",
     "program_of",
     "starting_state",
+    "state_loader",
     "stored_format",
     "world_size",
 ]

@@ -118,6 +118,8 @@ def floats(name: str, dtype: torch.dtype, weight_dtype: torch.dtype) -> Floats:
 def find_renamed(name: str, signed: bool, keys: Iterable[object]) -> Format | None:
     """The format, other than torch's own, in which these keys hold buffer `name`."""
     for key in map(str, keys):
+        if not key.startswith(name):
+            continue
         for dtype, suffix in NAMES.items():
             if key == f"{name}_{suffix}":
                 return Floats(key, dtype)

@@ -6,15 +6,16 @@ of sweeps. `ranks` completes global sums, and `stacks` and `dealing` serve rules
 """
 
 from inertial.engine.step.inspection import (
+    StateLoader,
     choose_backends,
     decoded_state,
     group_of,
-    loaded_state,
     looks_across_weights,
     master_weight,
     memory_order,
     program_of,
     starting_state,
+    state_loader,
 )
 from inertial.engine.step.ranks import GRADIENTS
 from inertial.engine.step.stepper import Stepper, advance_groups
@@ -22,17 +23,18 @@ from inertial.engine.step.tasks import is_averaged, naming
 
 __all__ = [
     "GRADIENTS",
+    "StateLoader",
     "Stepper",
     "advance_groups",
     "choose_backends",
     "decoded_state",
     "group_of",
     "is_averaged",
-    "loaded_state",
     "looks_across_weights",
     "master_weight",
     "memory_order",
     "naming",
     "program_of",
     "starting_state",
+    "state_loader",
 ]

@@ -70,22 +70,24 @@ def choose_backends(
     return {task.geometry.param: choice for task, choice, _ in chosen}
 
 
-def loaded_state(
-    algorithm: Algorithm,
-    group: Group,
-    param: Tensor,
-    found: State,
-    is_ours: Callable[[Tensor], bool],
-) -> State:
-    """A checkpoint's state for one parameter, checked, and copied unless it `is_ours` already."""
-    geometry, rule = Geometry.of(param), algorithm.rule_of(group)
+# Given a parameter, its saved state, and a test for the tensors that need no copy.
+StateLoader = Callable[[Tensor, State, Callable[[Tensor], bool]], State]
+
+
+def state_loader(algorithm: Algorithm, group: Group) -> StateLoader:
+    """A function that checks and copies a checkpoint's state for a parameter of this group."""
     options = GroupOptions(group, algorithm)
-    program = build(rule, options.signature, choose_precision(geometry, group))
-    needs = program.scalars.keys() if has_started(found, rule) else set()
-    device = param.device if group.get("capturable") else torch.device("cpu")
-    return Conformer(geometry, loading=True, is_ours=is_ours).conform(
-        found, rule, program, needs, device
-    )
+
+    def load(param: Tensor, found: State, is_ours: Callable[[Tensor], bool]) -> State:
+        geometry, rule = Geometry.of(param), options.rule
+        program = build(rule, options.signature, choose_precision(geometry, group))
+        needs = program.scalars.keys() if has_started(found, rule) else set()
+        device = param.device if group.get("capturable") else torch.device("cpu")
+        return Conformer(geometry, loading=True, is_ours=is_ours).conform(
+            found, rule, program, needs, device
+        )
+
+    return load
 
 
 def decoded_state(rule: Rule, param: Tensor, found: State) -> dict[str, Tensor]:

@@ -13,9 +13,10 @@ from inertial.engine import (
     Group,
     MismatchError,
     State,
+    StateLoader,
     has_started,
-    loaded_state,
     naming,
+    state_loader,
 )
 from inertial.optim.checkpoint import packing, template
 from inertial.optim.checkpoint.contents import BUFFER_AVERAGES, Contents
@@ -99,6 +100,7 @@ def _read_states(
     stamps = template.filled_stamps(ours, found.values())
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
         rule, wholeness = ours.algorithm.rule_of(group), Wholeness(ours, group)
+        load = state_loader(ours.algorithm, group)
         for param, index in zip(group["params"], theirs["params"], strict=True):
             state = packing.unpack(found.pop(index, None) or {})
             live, stamp = ours.state.get(param, {}), stamps.get(id(param))
@@ -109,11 +111,11 @@ def _read_states(
                 arrival = template.as_saved(rule, state, live, stamp, theirs)
                 averages = arrival.state.pop(BUFFER_AVERAGES, {})
                 wholeness.check(arrival.state, arrival.is_whole)
-                state = _read_state(ours, param, group, arrival.state)
+                state = _read_state(load, param, arrival.state, live)
             yield param, arrival._replace(state=state), averages
 
 
-def _read_state(ours: Contents, param: Tensor, group: Group, found: State) -> State:
+def _read_state(load: StateLoader, param: Tensor, found: State, live: State) -> State:
     tensors = {key: x for key, x in found.items() if isinstance(x, Tensor)}
     for key, tensor in tensors.items():
         _check_shard(param, key, tensor)
@@ -121,8 +123,8 @@ def _read_state(ours: Contents, param: Tensor, group: Group, found: State) -> St
     if is_lazy(param):  # the first step will check the shape
         shape = next((x.shape for x in tensors.values() if x.dim()), ())
         like = torch.empty(shape, dtype=param.dtype, device=param.device)
-    own = set(map(id, ours.state.get(param, {}).values()))
-    state = loaded_state(ours.algorithm, group, like, found, lambda x: id(x) in own)
+    own = set(map(id, live.values()))
+    state = load(like, found, lambda x: id(x) in own)
     for key, tensor in tensors.items():  # what users keep there themselves
         if state.get(key) is tensor and id(tensor) not in own:
             state[key] = tensor.to(param.device, copy=True)
