@@ -1,6 +1,7 @@
 """The few machine-level operations that Numba's Python lacks. Addresses are plain integers."""
 
 import ctypes
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,22 +17,38 @@ WORD = ir.IntType(64)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compile_function(function: Callable[..., None]) -> Any:
-    """Compile a function of integers to machine code, with a C entry point at `.address`."""
-    arguments = [types.int64] * function.__code__.co_argcount
-    compile_it = cfunc(types.void(*arguments), error_model="numpy")
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or not threading.main_thread().is_alive()
-    ):
-        return compile_it(function)
+def compile_function(function: Callable[..., None], *helpers: Any) -> Any:
+    """Compile a function of integers to machine code, with a C entry point at `.address`.
+
+    Args:
+        helpers: The `helper`s that it calls, each after those that it calls in turn.
+    """
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():
+        return _compile(function, helpers)
     # Signal handlers run on the main thread, and LLVM's callbacks would swallow what they raise.
     with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(compile_it, function).result()
+        return elsewhere.submit(_compile, function, helpers).result()
+
+
+def _compile(function: Callable[..., None], helpers: tuple[Any, ...]) -> Any:
+    def integers_for(plain: Callable[..., Any]) -> list[Any]:
+        return [types.int64] * plain.__code__.co_argcount
+
+    was_collecting = gc.isenabled()
+    gc.disable()  # beside torch's million objects, collecting would take a third of the time
+    try:
+        for each in (x for x in helpers if not x.signatures):
+            each.compile(types.int64(*integers_for(each.py_func)))
+            each.disable_compile()  # or it would be compiled again for each constant argument
+        return cfunc(types.void(*integers_for(function)), error_model="numpy")(function)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def helper(function: Function) -> Function:
-    """Marks a function that compiled functions call."""
+    """Marks a function of integers that compiled functions call."""
     compile_lazily = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
     return cast(Function, compile_lazily(function))
 

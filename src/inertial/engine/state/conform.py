@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from sys import intern
 from typing import Any
 
 import torch
@@ -91,7 +92,9 @@ class Conformer:
 
         average = stored_format(found, AVERAGE, Buffer())
         state |= self._buffer(found, average, average_format(precision), needs)
-        return self._with_residual(state, precision.weights, needs)
+        state = self._with_residual(state, precision.weights, needs)
+        # Each step looks these keys up, which is quickest by identity.
+        return {intern(key) if type(key) is str else key: x for key, x in state.items()}
 
     def decode(self, state: Mapping[str, Any], stored: Format) -> Tensor:
         """This rank's share of a buffer, as new plain floats."""

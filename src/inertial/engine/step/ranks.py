@@ -67,9 +67,9 @@ class Reducer:
         )
 
     def _over_ranks(self, shares: Shares, count: int) -> list[Share]:
-        own = [
-            x for at, x in shares if not (self._sums and any(at in s.weights for s in self._sums))
-        ]
+        if self.is_local:
+            return [share for _, share in shares]
+        own = [x for at, x in shares if not any(at in each.weights for each in self._sums)]
         return own + [_all_reduce(each, shares, count) for each in self._sums]
 
 

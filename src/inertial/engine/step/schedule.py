@@ -39,12 +39,16 @@ class Sweeps:
                 self.members = [(kind[2], self._by_kind[kind]) for kind in kinds]
             self._by_kind[key].add(alike)
 
-    def run(self, grads: Grads, states: States) -> list[tuple[Sharding | None, Share]]:
-        """Returns each sweep's share of any global sums. Tensor sums are complete."""
-        shares = [(sharding, sweep.run(grads, states)) for sharding, sweep in self.members]
+    def run(self, grads: Grads, states: States) -> None:
+        """Run them all, and complete any tensor sums."""
+        for _, sweep in self.members:
+            sweep.run(grads, states)
         if self._sharded:
             self._add_up_shards(grads)
-        return shares
+
+    def shares(self, grads: Grads, states: States) -> list[tuple[Sharding | None, Share]]:
+        """Run them all, and return each one's share of the turn's global sums."""
+        return [(sharding, sweep.run(grads, states)) for sharding, sweep in self.members]
 
     def _add_up_shards(self, grads: Grads) -> None:
         """One all-reduce serves all the tensors that are sharded alike."""

@@ -27,7 +27,7 @@ from inertial.engine.step.guard import ARRIVED, CHANGED
 from inertial.engine.step.plan import Plan
 from inertial.engine.step.ranks import Reducer, Shares
 from inertial.engine.step.tasks import Proposer
-from inertial.engine.tracing import CLIP_SLOT, CLIPPING, Algorithm, Cut, Group, GroupOptions
+from inertial.engine.tracing import CLIP_SLOT, CLIPPING, Algorithm, Group, GroupOptions
 
 _flatten = chain.from_iterable
 _params_of, _grad_of = itemgetter("params"), attrgetter("grad")
@@ -129,7 +129,7 @@ class Stepper:
         # Group values are advanced on the CPU, which must then know whether the step is taken.
         device = None if self._advances else self._reducer.remote_device(workspaces)
         if device is None:
-            (total,) = self._reducer.on_cpu(sweeps.run(grads, states), 1)
+            (total,) = self._reducer.on_cpu(sweeps.shares(grads, states), 1)
             norm = total**0.5
             if not norm < math.inf and self._reducer.all_ranks_read:  # too large to square?
                 norm = self._reducer.on_cpu(_shrunk_squares(plan, grads), 1)[0] ** 0.5 / _SHRINK
@@ -145,7 +145,7 @@ class Stepper:
         if is_alone and sweeps.members[0][1].clips_by_itself:
             sweeps.members[0][1].clip(self.tally)
         else:
-            squares = self._reducer.on_device(sweeps.run(grads, states), 1, device)
+            squares = self._reducer.on_device(sweeps.shares(grads, states), 1, device)
             factor = clip_factor(torch.sqrt(squares, out=self.tally[:1]), limit)
             self.tally[1:].add_(factor.isnan())
             for workspace in workspaces:
@@ -155,11 +155,11 @@ class Stepper:
     def _run_stages(self, plan: Plan, grads: Grads, states: States) -> None:
         totals = [math.nan]  # by slot; group values cannot read the clipping factor
         for turn, sweeps in plan.schedule.turns.items():
-            if turn.cut is not Cut.GLOBAL_SUM:
+            if turn not in plan.global_slots:
                 sweeps.run(grads, states)
             elif turn != CLIPPING:
                 slots, workspaces = plan.global_slots[turn], plan.workspaces.values()
-                shares = sweeps.run(grads, states)
+                shares = sweeps.shares(grads, states)
                 if not self._advances and (device := self._reducer.remote_device(workspaces)):
                     sums: Share = self._reducer.on_device(shares, len(slots), device)
                 else:

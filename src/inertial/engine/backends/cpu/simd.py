@@ -65,6 +65,8 @@ class _Loops(Instructions):
             for place in sorted((needed_late & loaded) - self.late)
             if ops[place].scope == Scope.ELEMENT
         }
+        for room in self.carried.values():
+            room.align = 64  # a vector that straddles two cache lines is slow to read back
 
     def emit(self, start: Any, stop: Any, total: Any) -> None:
         self._scalars(Scope.TENSOR, late=False, index=None)

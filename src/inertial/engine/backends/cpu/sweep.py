@@ -21,8 +21,8 @@ CHUNK = 8192  # elements that a thread takes at a time, whatever the number of t
 # A job's entry: its functions, its length and that of its chunks in `table.units`, and how many
 # sums it adds to which address. Its row of the table follows, and then room for its coefficients.
 _PREPARE, _UPDATE, _UNITS, _STRIDE, _SUM_COUNT, _SUMS, _ROW = range(7)
-# A chunk: its entry, its bounds, the elements in the chunks before it, and then its own sums.
-_ENTRY, _START, _STOP, _WORK_BEFORE, _OWN_SUMS = range(5)
+# A chunk: its entry, its start, the elements in the chunks before it, and then its own sums.
+_ENTRY, _START, _WORK_BEFORE, _OWN_SUMS = range(4)
 # The header of a call. A cache line for each thread follows, with its next chunk and its end.
 _SLOTS, _ENTRIES, _GRADS, _WEIGHTS, _CHUNKS, _CHUNK_BYTES, _MOST_THREADS = range(7)
 _LAUNCH, _THREAD_NUMBER, _LEAST_WORK, _THREADS, _TICKET = range(7, 12)
@@ -37,14 +37,14 @@ class NumbaSweep(Sweep):
         self._entry_addresses = np.zeros(2 * len(workspace.addresses.grads), np.int64)
         self._chunks = np.zeros((0, _OWN_SUMS), np.int64)
         self._chunk_count = 0
-        self._share = array("d")
+        self._share, self._no_share = array("d"), array("d")
         self._threads: object = None
         self._run = _driver()
 
     def add(self, jobs: list[Job]) -> None:
         sum_count = max(job.stage.sum_count for job in jobs)
         if jobs[0].stage.turn.cut is Cut.GLOBAL_SUM and not self._share:
-            self._share.extend([0.0] * sum_count)
+            self._share, self._no_share = (array("d", [0.0] * sum_count) for _ in range(2))
         for job in jobs:
             entry = self._entry(job)
             place = 2 * job.task.slot + job.stage.idle
@@ -60,8 +60,7 @@ class NumbaSweep(Sweep):
         if (threads := count > 1 and (count, team())) != self._threads:
             self._write_header(count)
             self._threads = threads
-        for at in range(len(self._share)):  # the driver clears it only if there is a job to do
-            self._share[at] = 0.0
+        self._share[:] = self._no_share  # the driver clears it only if there is a job to do
         self._run(self._header_address)
         return self._share.tolist()
 
@@ -113,8 +112,13 @@ def _work(address: int) -> None:
                 break
             place = header[_CHUNKS] + header[_CHUNK_BYTES] * at
             chunk = words(place)
-            row, sums = chunk[_ENTRY] + 8 * _ROW, place + 8 * _OWN_SUMS
-            call(words(chunk[_ENTRY])[_UPDATE], (row, chunk[_START], chunk[_STOP], sums))
+            entry, start, sums = words(chunk[_ENTRY]), chunk[_START], place + 8 * _OWN_SUMS
+            for which in range(entry[_SUM_COUNT]):
+                words(sums)[which] = 0
+            stop = start + entry[_STRIDE]
+            if stop > entry[_UNITS]:
+                stop = entry[_UNITS]
+            call(entry[_UPDATE], (chunk[_ENTRY] + 8 * _ROW, start, stop, sums))
 
 
 @cache
@@ -126,25 +130,29 @@ def _driver() -> Any:
         header = words(address)
         chunks, chunk_bytes, count, work = header[_CHUNKS], header[_CHUNK_BYTES], 0, 0
 
-        # Prepare each job that suits its gradient, and cut it into chunks.
+        # Prepare each job that suits its gradient, and cut it into chunks. Only news is written,
+        # so that the rest stays in the other threads' caches.
         for slot in range(header[_SLOTS]):
             grad = words(header[_GRADS])[slot]
             place = words(header[_ENTRIES])[2 * slot + (grad == 0)]
             if not place:
                 continue
             entry = words(place)
-            entry[_ROW + GRAD], entry[_ROW + WEIGHT] = grad, words(header[_WEIGHTS])[slot]
+            weight = words(header[_WEIGHTS])[slot]
+            if entry[_ROW + GRAD] != grad or entry[_ROW + WEIGHT] != weight:
+                entry[_ROW + GRAD], entry[_ROW + WEIGHT] = grad, weight
             call(entry[_PREPARE], (place + 8 * _ROW, 0, 0, 0))
             start = 0
             while start < entry[_UNITS]:
                 chunk = words(chunks + chunk_bytes * count)
-                chunk[_ENTRY], chunk[_START], chunk[_STOP] = place, start, start + entry[_STRIDE]
-                chunk[_WORK_BEFORE] = work + start * (entry[_ROW + SIZE] // entry[_UNITS])
-                if chunk[_STOP] > entry[_UNITS]:
-                    chunk[_STOP] = entry[_UNITS]
-                for at in range(entry[_SUM_COUNT]):
-                    chunk[_OWN_SUMS + at] = 0
-                start, count = chunk[_STOP], count + 1
+                before = work + start * (entry[_ROW + SIZE] // entry[_UNITS])
+                if (
+                    chunk[_ENTRY] != place
+                    or chunk[_START] != start
+                    or chunk[_WORK_BEFORE] != before
+                ):
+                    chunk[_ENTRY], chunk[_START], chunk[_WORK_BEFORE] = place, start, before
+                start, count = start + entry[_STRIDE], count + 1
             work += entry[_ROW + SIZE]
             for at in range(entry[_SUM_COUNT]):
                 words(entry[_SUMS])[at] = 0

@@ -81,13 +81,13 @@ def _ask(method: int, owner: int) -> int:
 
 
 @helper
-def _describe(header: Any, thing: int, flags: int, pins: int, answer: int) -> int:
+def _describe(header_address: int, thing: int, flags: int, pins: int, answer: int) -> int:
     """Mix an object's class, and its layout if it is a tensor, into the first word of `answer`.
 
     Returns its address: 1 if it has no memory, and -1 if DLPack cannot describe it. The second word
     gets the bytes in an element. If `pins` is given, the tensor is added to it and its id mixed in.
     """
-    kind, place = call(_TYPE_OF, (thing,)), scratch()
+    header, kind, place = words(header_address), call(_TYPE_OF, (thing,)), scratch()
     call(_RELEASE, (kind,))
     mixed, address = _mix(words(answer)[0], kind), -1
     if kind == _TENSOR or call(_IS_SUBTYPE, (kind, _TENSOR)) & 1:
@@ -98,15 +98,17 @@ def _describe(header: Any, thing: int, flags: int, pins: int, answer: int) -> in
                 call(_RELEASE, (thing,))
             mixed = _mix(mixed, thing)
         # DLPack takes most of a millisecond to refuse a sparse tensor.
-        if (flags & OPAQUE and _ask(_IS_SPARSE, thing)) or call(_HAS_FAILED, (0,)):
+        if flags & OPAQUE and _ask(_IS_SPARSE, thing):
             pass
         elif call(header[_DESCRIBE], (thing, place)) & _LOW_BITS:
             call(_CLEAR_ERROR, (0,))
         else:
             view = words(place)
-            mixed = _mix(_mix(mixed, view[_DEVICE]), view[_RANK_AND_DTYPE])
+            mixed = _mix(mixed, _mix(_mix(0, view[_DEVICE]), view[_RANK_AND_DTYPE]))
             for dim in range(view[_RANK_AND_DTYPE] & _LOW_BITS):
-                mixed = _mix(_mix(mixed, words(view[_SHAPE])[dim]), words(view[_STRIDES])[dim])
+                mixed = _mix(
+                    mixed, _mix(_mix(0, words(view[_SHAPE])[dim]), words(view[_STRIDES])[dim])
+                )
             address = view[_DATA] + view[_BYTE_OFFSET] if view[_DATA] else 1
             words(answer)[1] = view[_RANK_AND_DTYPE] >> 43 & 0x1F  # bits / 8
     words(answer)[0] = mixed
@@ -114,7 +116,7 @@ def _describe(header: Any, thing: int, flags: int, pins: int, answer: int) -> in
 
 
 @helper
-def _examine(header: Any, grad: int, address: int, size: int, itemsize: int) -> int:
+def _examine(header_address: int, grad: int, address: int, size: int, itemsize: int) -> int:
     """For a gradient at a new address: `is_ordinary`, `fits_storage`, and that nothing overlaps."""
     if address <= 1:
         return CHANGED
@@ -122,7 +124,8 @@ def _examine(header: Any, grad: int, address: int, size: int, itemsize: int) -> 
     room = _ask(_NBYTES, storage)
     call(_RELEASE, (storage,))
     if _ask(_OFFSET, grad) * itemsize + size > room or _ask(_IS_NEG, grad):
-        return CHANGED
+        return CHANGED  # as after any error, since the last answer is then -1
+    header = words(header_address)
     low, high = 0, header[SPAN_COUNT]
     while low < high:  # how many written spans begin before its end
         middle = (low + high) >> 1
@@ -160,18 +163,17 @@ def _check(address: int, params: int, grads: int, states: int, pins: int) -> Non
             header[FOUND] |= ARRIVED
         else:
             words(answer)[0] = 0
-            found = _describe(header, grad, flags, 0, answer)
+            found = _describe(address, grad, flags, 0, answer)
             if flags & FRESH:
                 row[GRAD_PRINT] = words(answer)[0]
             elif row[GRAD_PRINT] != words(answer)[0]:
                 header[FOUND] |= CHANGED
             elif found != grad_addresses[slot] and row[GRAD_BYTES]:
-                header[FOUND] |= _examine(header, grad, found, row[GRAD_BYTES], words(answer)[1])
+                header[FOUND] |= _examine(address, grad, found, row[GRAD_BYTES], words(answer)[1])
             grad_addresses[slot] = found
         if not (flags & IDLES or (has_grad and flags & TRAINS)):
             continue
-        if header[FOUND] & CHANGED or call(_HAS_FAILED, (0,)):
-            header[FOUND] |= CHANGED
+        if header[FOUND] & CHANGED:
             return
 
         # States are usually in the parameters' order, and hashing a tensor is slow.
@@ -183,21 +185,21 @@ def _check(address: int, params: int, grads: int, states: int, pins: int) -> Non
             state = words(cursor)[2]
         else:
             state, words(cursor)[0] = call(_LOOK_UP, (states, param)), position
+            if call(_HAS_FAILED, (0,)):
+                header[FOUND] |= CHANGED
+                return
         words(answer)[0] = 0
-        if state:
+        if state and flags & OPAQUE:  # Python code may run before we are done with it
             call(_APPEND, (pins, state))
-            for at in range(call(_TUPLE_SIZE, (row[NAMES],))):
-                failed = call(_HAS_FAILED, (0,))
-                value = (
-                    0 if failed else call(_LOOK_UP, (state, call(_TUPLE_ITEM, (row[NAMES], at))))
-                )
-                if value:
-                    found = _describe(header, value, flags, pins, answer)
-                    words(answer)[0] = _mix(_mix(words(answer)[0], found), _mix(value, at))
-        found = _describe(header, param, flags, pins, answer)
+        for at in range(call(_TUPLE_SIZE, (row[NAMES],)) * (state != 0)):
+            value = call(_LOOK_UP, (state, call(_TUPLE_ITEM, (row[NAMES], at))))
+            if value:
+                found = _describe(address, value, flags, pins, answer)
+                words(answer)[0] = _mix(words(answer)[0], _mix(_mix(at, value), found))
+        found = _describe(address, param, flags, pins, answer)
         if flags & FRESH:
             row[STATE_PRINT], row[FLAGS] = words(answer)[0], flags & ~FRESH
-        elif row[STATE_PRINT] != words(answer)[0] or call(_HAS_FAILED, (0,)):
+        elif row[STATE_PRINT] != words(answer)[0] or (flags & OPAQUE and call(_HAS_FAILED, (0,))):
             header[FOUND] |= CHANGED
             return
         elif found != weight_addresses[slot]:
@@ -214,7 +216,7 @@ def compiled_check() -> Any:
     shard = private.find("shard")
     if not (native.CAN_COMPILE and (describe := _describe_function())):
         return None
-    compiled = compile_function(_check)
+    compiled = compile_function(_check, _mix, _ask, _describe, _examine)
     # PYFUNCTYPE keeps the interpreter lock, which these calls need, and raises what they leave set.
     signature = ctypes.PYFUNCTYPE(None, ctypes.c_int64, *[ctypes.py_object] * 4)
     function: Any = signature(compiled.address)
