@@ -263,12 +263,16 @@ def test_a_full_state_dict_is_converted_as_in_one_process(tmp_path):
         assert_same({number: snapshot(model, optimizer)}, {number: snapshot(*target)})
 
 
-@pytest.mark.parametrize("mode", ["sharded", "flat", "full"])
+@pytest.mark.parametrize("mode", MODES)
 @on_ranks(2)
 def test_momentum_that_a_frozen_parameter_has_lost_stops_its_thaw(mode, tmp_path):
     for name in ("fp32", "ema"):
         case, path = CASES[name], tmp_path / name
-        saved(case, path, mode)
+        model, optimizer = case.build(world_mesh())
+        train(model, optimizer, range(3))
+        model.wide.requires_grad_(False)
+        save(model, optimizer, path, mode)
+        assert_same(resumed(case, path, mode), alone(case, 5))  # loaded as the message says
         model, optimizer = case.build(world_mesh())
         model.wide.requires_grad_(False)
         load(model, optimizer, path, mode)

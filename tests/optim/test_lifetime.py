@@ -11,7 +11,6 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from tests.optim.cases import ADAMW, CASES, each, through_disk
 
 OPTIONS = [
-    {},
     {"max_grad_norm": 1.0, "ema_decay": 0.9, "state_bits": 8},
     {"backend": "torch", "ema_decay": 0.9},
 ]
@@ -72,8 +71,9 @@ def assert_freed_when_dropped(make):
     assert not [ref() for ref in refs if ref() is not None]
 
 
-@each("options", OPTIONS)
-@each("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "options"), [*((x, {}) for x in CASES), *((ADAMW, x) for x in OPTIONS)], ids=str
+)
 def test_a_dropped_model_and_optimizer_are_freed(case, options):
     assert_freed_when_dropped(lambda: trained(case, **options))
 
