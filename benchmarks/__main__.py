@@ -1,4 +1,4 @@
-"""Run benchmark suites: every module here that has a `run(data)` function."""
+"""Run benchmark suites. A suite is a module with a `run(data)` function, in an area's folder."""
 
 import argparse
 import subprocess
@@ -7,18 +7,23 @@ from importlib import import_module
 from pathlib import Path
 
 SUITES = sorted(
-    path.stem for path in Path(__file__).parent.glob("[!_]*.py") if "\ndef run(" in path.read_text()
+    f"{path.parent.name}.{path.stem}"
+    for path in Path(__file__).parent.glob("*/*.py")
+    if "\ndef run(" in path.read_text()
 )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    choices = f"any of {', '.join(SUITES)}, or either half of a name; default: all"
+    parser.add_argument("names", nargs="*", help=choices)
     parser.add_argument("--data", type=Path, help="folder of real data; see docs/benchmarks.md")
     args = parser.parse_args()
-    suites = args.suites or SUITES
-    if unknown := set(suites) - set(SUITES):
-        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    suites = [] if args.names else SUITES
+    for name in args.names:
+        if not (found := [x for x in SUITES if name in (x, *x.split("."))]):
+            parser.error(f"no such suite: {name}")
+        suites += found
     if len(suites) == 1:
         import_module(f"benchmarks.{suites[0]}").run(args.data)
         return

@@ -43,6 +43,22 @@ def standard(name: str) -> dict[str, Maker]:
     return {"torch fused": make(fused=True)}
 
 
+def compiled(name: str) -> dict[str, Maker]:
+    """`torch.compile` of the standard step, where torch has no fused kernel."""
+    makers = standard(name)
+    if not makers or "torch fused" in makers:
+        return {}
+
+    def make(params: list[nn.Parameter]) -> Step:
+        torch.compiler.reset()
+        step = torch.compile(list(makers.values())[-1](params))
+        for _ in range(3):  # it traces again once there is state
+            step()
+        return step
+
+    return {"compiled": make}
+
+
 def deepspeed(name: str) -> dict[str, Maker]:
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     where = {"AdamW": ("adam", "DeepSpeedCPUAdam"), "Lion": ("lion", "DeepSpeedCPULion")}

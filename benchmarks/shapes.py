@@ -1,4 +1,4 @@
-"""The parameter shapes of four models, from overhead-bound to memory-bound."""
+"""The parameter shapes of some models, from overhead-bound to memory-bound."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -41,6 +41,13 @@ SHAPES: dict[str, list[Shape]] = {
     "LoRA": [(8, 768), (768, 8)] * 96,
     "ResNet-50": resnet50(),
     "GPT-2": gpt2(),
+}
+# Nothing in the engine was tuned on these.
+UNSEEN: dict[str, list[Shape]] = {
+    "Policy network": mlp(17, 256, 256, 6),
+    "LSTM": [(2000, 96), *[(768, 96), (768, 192), (768,), (768,)] * 2, *mlp(192, 2000)],
+    "Small ViT": gpt2(width=192, layers=4, vocabulary=1000),
+    "Small BERT": gpt2(width=512, layers=4, vocabulary=30522),
 }
 
 

@@ -1,20 +1,17 @@
 """One float32 step of each of the newer methods, beside the package that it follows."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
-import numpy as np
 import torch
 from torch import nn
 
 from benchmarks.peers import Step
 from benchmarks.references import reference
 from benchmarks.shapes import SHAPES, gpt2, parameters
+from benchmarks.step.bare import bare_loop
 from benchmarks.timing import alternate, print_table
 from inertial import optim
 
@@ -68,32 +65,6 @@ def peer(name: str, mode: str, params: list[nn.Parameter]) -> Step:
         return stepping(create(model, name, compile=compiled, weight_decouple=True, **options))
     step = stepping(reference(name)(params, **options))
     return torch.compile(step) if mode == "compiled" else step
-
-
-@cache
-def _sweep(read: int, written: int) -> Any:
-    @numba.njit(nogil=True, fastmath=True)
-    def sweep(arrays: tuple[np.ndarray, ...]) -> float:
-        total = np.float32(0)
-        for i in range(len(arrays[0])):
-            value = np.float32(0)
-            for row in range(read):
-                value += arrays[row][i]
-            for row in range(read, read + written):
-                arrays[row][i] += value
-            total += value
-        return total
-
-    return sweep
-
-
-def bare_loop(count: int, passes: list[tuple[int, int]]) -> Step:
-    """Makes the same passes over flat arrays as a step does, with next to no arithmetic."""
-    threads = torch.get_num_threads()
-    arrays = [torch.ones(count).numpy() for _ in range(max(map(sum, passes)))]
-    shares = list(zip(*(np.array_split(x, threads) for x in arrays), strict=True))
-    pool = ThreadPoolExecutor(threads)
-    return lambda: [list(pool.map(_sweep(*sweep), shares)) for sweep in passes]
 
 
 def row(model: str, name: str) -> list[object]:

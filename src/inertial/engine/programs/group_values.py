@@ -1,6 +1,5 @@
 """The options that a rule itself updates, such as a count that a whole group shares."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from inertial.engine.tracing import (
     OPTIONS,
     TOTALS,
     GroupOptions,
-    Ops,
     Scope,
     Traced,
     assemble,
@@ -19,51 +17,47 @@ from inertial.engine.tracing import (
     store,
 )
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "abs", "xor")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
-    **{
-        "div": operator.truediv,
-        "and": operator.and_,
-        "or": operator.or_,
-        "sqrt": np.sqrt,
-        "log": np.log,
-    },
-    "where": lambda condition, then, otherwise: then if condition else otherwise,
-}
+# Takes a group's numbers and the global sums, and returns each new value by name.
+Advance = Callable[[Any, Any], dict[str, float]]
+
+_ONLY_SHARED = "a GroupValue may depend only on options and global sums"
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "&", "or": "|"}
+_SYMBOLS |= {"xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_TEMPLATES = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _SYMBOLS.items()}
+_TEMPLATES |= {"abs": "abs({0})", "sqrt": "np.sqrt({0})", "log": "np.log({0})"}
+_TEMPLATES["where"] = "{1} if {0} else {2}"
 
 
 def group_stores(kept: Mapping[str, Traced | float]) -> list[Traced]:
+    if any(isinstance(x, Traced) and x.scope != Scope.TENSOR for x in kept.values()):
+        raise TypeError(_ONLY_SHARED)
     return [store(name, lift(value, torch.float64), Scope.TENSOR) for name, value in kept.items()]
 
 
-def group_operations(stores: list[Traced], known: Mapping[int, Traced]) -> Ops:
-    """The arithmetic behind the new values, which may read only options and global sums."""
-    ops = assemble(stores, known).prepare
-    if read := {op.detail[0] for op in ops if op.name == "load"} - {OPTIONS, TOTALS}:
-        raise TypeError(
-            f"a GroupValue may depend only on options and global sums, not on {sorted(read)}"
-        )
-    return ops
+def compile_advance(stores: list[Traced], known: Mapping[int, Traced]) -> Advance | None:
+    """The arithmetic behind the new values as a Python function, since it runs at every step."""
+    lines, results = [], []
+    names: dict[str, Any] = {"np": np}
+    for place, op in enumerate(assemble(stores, known).prepare):
+        if op.name == "const":
+            names[f"v{place}"] = np.float64(op.detail)  # NumPy's floats, so that 1/0 is inf
+        elif op.name == "store":
+            results.append(f"{op.detail[0]!r}: v{op.args[0]}")
+        elif op.name != "load":
+            lines.append(f"v{place} = " + _TEMPLATES[op.name].format(*(f"v{x}" for x in op.args)))
+        elif op.detail[0] in (OPTIONS, TOTALS):
+            lines.append("v{} = {}[{}]".format(place, *op.detail))
+        else:
+            raise TypeError(_ONLY_SHARED)
+    body = "\n    ".join([*lines, f"return {{{', '.join(results)}}}"])
+    exec(f"def advance({OPTIONS}, {TOTALS}):\n    {body}", names)
+    return np.errstate(all="ignore")(names.pop("advance")) if results else None
 
 
-def advance_group(ops: Ops, options: GroupOptions, totals: Sequence[float]) -> None:
+def advance_group(advance: Advance, options: GroupOptions, totals: Sequence[float]) -> None:
     """Work out the group's new values, and write them to it."""
-    values: list[Any] = []
-    new = {}
-    with np.errstate(all="ignore"):  # NumPy's floats, so that 1/0 is inf, as in a kernel
-        for name, args, _, _, detail in ops:
-            if name in _FUNCTIONS:
-                value = _FUNCTIONS[name](*[values[arg] for arg in args])
-            elif name == "store":
-                value = new[detail[0]] = options.rule.group_values[detail[0]].type(values[args[0]])
-            elif name == "const":
-                value = np.float64(detail)
-            elif detail[0] == TOTALS:
-                value = np.float64(totals[detail[1]])
-            elif detail[1] in options.on_device:
-                value = np.float64(options.on_device[detail[1]].item())
-            else:
-                value = options.numbers[detail[1]]
-            values.append(value)
-    options.group.update(new)
+    for slot, value in options.on_device.items():
+        options.numbers[slot] = value.item()
+    specs, numbers = options.rule.group_values, options.numbers
+    new = advance(numbers, np.array(totals) if len(totals) > 1 else totals)
+    options.group.update({name: specs[name].type(value) for name, value in new.items()})

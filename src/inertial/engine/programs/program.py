@@ -11,7 +11,7 @@ import torch
 
 from inertial.engine.formats import Blocks, Floats, Noise, Precision
 from inertial.engine.programs.average import update_average
-from inertial.engine.programs.group_values import group_operations, group_stores
+from inertial.engine.programs.group_values import Advance, compile_advance, group_stores
 from inertial.engine.tracing import (
     CLIPPING,
     COEFFICIENTS,
@@ -19,7 +19,6 @@ from inertial.engine.tracing import (
     SUMS,
     TOTALS,
     Cut,
-    Ops,
     Scope,
     Signature,
     Stage,
@@ -45,7 +44,7 @@ class Program:
         idle: Its sweep where it has none: the average still moves.
         scalars: The counts and flags that it keeps.
         state_keys: The keys of the state that matter to it.
-        group_values: The arithmetic for the options that the rule updates.
+        advance: Works out the options that the rule updates, if there are any.
     """
 
     precision: Precision
@@ -53,7 +52,7 @@ class Program:
     idle: Stage | None
     scalars: Mapping[str, Scalar]
     state_keys: tuple[str, ...]
-    group_values: Ops
+    advance: Advance | None
 
     @cached_property
     def clips(self) -> bool:
@@ -121,9 +120,9 @@ def build(rule: Rule, signature: Signature, precision: Precision) -> Program:
     touched = {name for stage in stages for name in stage.kernel.pointers}
     # Hand edits come under a buffer's own name, whatever key it is kept under.
     keys = (touched | rule.buffers.keys()) - {"weight", "grad", OPTIONS, COEFFICIENTS, TOTALS, SUMS}
-    group_values = group_operations(for_group, known)
+    advance = compile_advance(for_group, known)
     return Program(
-        precision, tuple(stages), idle, scalars, tuple(sorted(map(intern, keys))), group_values
+        precision, tuple(stages), idle, scalars, tuple(sorted(map(intern, keys))), advance
     )
 
 

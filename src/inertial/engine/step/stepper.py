@@ -117,7 +117,7 @@ class Stepper:
             shardings = dict.fromkeys(map(sharding_of, plan.params) if world_size() > 1 else ())
             self._reducer = Reducer(list(shardings), gradients, self.peers)
         self._gradients, self._clips = gradients, CLIPPING in plan.global_slots
-        self._advances = self._only is None and any(x.group_values for x in plan.outlines)
+        self._advances = self._only is None and any(x.advance for x in plan.outlines)
         return plan
 
     def _clip(self, plan: Plan, grads: Grads, states: States) -> float | Tensor:
@@ -171,15 +171,16 @@ class Stepper:
             plan.stacks.run(grads, states)
         if self._advances:
             for options, outline in zip(plan.options, plan.outlines, strict=True):
-                advance_group(outline.group_values, options, totals)
+                if outline.advance:
+                    advance_group(outline.advance, options, totals)
 
 
 def advance_groups(algorithm: Algorithm, groups: list[Group]) -> None:
     """Update the options that rules keep in their groups, which a step for `only` one does not."""
-    for options in (
-        GroupOptions(x, algorithm) for x in groups if algorithm.rule_of(x).group_values
-    ):
-        advance_group(build(options.rule, options.signature, FLOAT32).group_values, options, [])
+    for group in (x for x in groups if algorithm.rule_of(x).group_values):
+        options = GroupOptions(group, algorithm)
+        if advance := build(options.rule, options.signature, FLOAT32).advance:
+            advance_group(advance, options, [])
 
 
 def _refuse_capture() -> None:

@@ -1,40 +1,36 @@
 """One optimizer step on a CUDA card, beside torch's fastest way to do the same."""
 
 import gc
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from itertools import cycle
 from math import prod
 from pathlib import Path
-from time import perf_counter
 
 import torch
 from torch import nn
 
 from benchmarks import peers
+from benchmarks.gpu.queued import has_card, queued_seconds
 from benchmarks.peers import Maker, Step
 from benchmarks.shapes import SHAPES, Shape, gpt2, parameters
-from benchmarks.timing import alternate, print_table
+from benchmarks.timing import print_table
 
 MODELS = {**SHAPES, "1B": gpt2(width=2048, layers=18)}
-QUEUED_SECONDS = 0.03  # of steps between two synchronisations
 CLIP = {"max_grad_norm": 1.0}
 DECAY = 0.999
 
 
 def run(data: Path | None) -> None:
-    if not torch.cuda.is_available():
-        print("(there is no CUDA card, so the GPU cases are left out)")
-        return
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    compare(MODELS, "cuda", copied=2**28)
+    if has_card():
+        compare(MODELS, "cuda", copied=2**28)
 
 
 def compare(models: Mapping[str, list[Shape]], device: str, copied: int) -> None:
-    warnings.filterwarnings("ignore", "inertial is not using")
     source = torch.randn(copied, device=device)
     target = torch.empty_like(source)
-    bandwidth = 2 * source.nbytes / _seconds({"copy": lambda: target.copy_(source)}, device)["copy"]
+    bandwidth = (
+        2 * source.nbytes / queued_seconds({"copy": lambda: target.copy_(source)}, device)["copy"]
+    )
     print(f"A copy moves {bandwidth / 1e9:,.0f} GB/s, counting reads and writes.")
 
     def table(
@@ -67,6 +63,8 @@ def compare(models: Mapping[str, list[Shape]], device: str, copied: int) -> None
     settings = {**peers.SETTINGS["AdamW"], "master_weight_bits": None}
     flash = peers.third_party("flashoptim", "FlashAdamW", **settings) if device == "cuda" else {}
     table("Clipping + 8-bit AdamW", "AdamW", _clipped(fused | flash), 20, state_bits=8, **CLIP)
+    models = {name: [x for x in models[name] if len(x) == 2 and max(x) < 10**4] for name in models}
+    table("Muon, on the matrices alone", "Muon", {"torch": peers.stepping(torch.optim.Muon)}, 40)
 
 
 def _rows(
@@ -79,33 +77,11 @@ def _rows(
     for model, shapes in models.items():
         gc.collect()  # the last row's optimizers
         params = parameters(shapes, dtype, device)  # shared, so that 1B fits
-        seconds = _seconds({side: make(params) for side, make in sides.items()}, device)
+        seconds = queued_seconds({side: make(params) for side, make in sides.items()}, device)
         triton, default, *rivals = seconds.values()
         share = 100 * least_for_a_weight * sum(map(prod, shapes)) / triton
         ratios = [min(rivals) / ours for ours in (triton, default)]
         yield [model, *(1e3 * x for x in seconds.values()), share, *ratios]
-
-
-def _seconds(steps: Mapping[str, Step], device: str) -> dict[str, float]:
-    """The host queues steps without waiting, as in training, so the slower of the two is timed."""
-    wait: Callable[[], None] = torch.get_device_module(device).synchronize
-
-    def queue(step: Step, count: int) -> Step:
-        def run_and_wait() -> None:
-            for _ in range(count):
-                step()
-            wait()
-
-        return run_and_wait
-
-    counts = {}
-    for side, step in steps.items():
-        queue(step, 2)()
-        start = perf_counter()
-        queue(step, 1)()
-        counts[side] = max(1, round(QUEUED_SECONDS / (perf_counter() - start)))
-    queues = {side: queue(step, counts[side]) for side, step in steps.items()}
-    return {side: time / counts[side] for side, time in alternate(queues, seconds=0).items()}
 
 
 def _plain_lion(params: list[nn.Parameter]) -> Step:

@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers
-from benchmarks.shapes import SHAPES, parameters
+from benchmarks.shapes import SHAPES, UNSEEN, parameters
 from benchmarks.timing import alternate, print_table
 
 
 def compare(shapes: str, dtype: torch.dtype, ours: peers.Maker, peer: peers.Maker) -> list[object]:
-    params = parameters(SHAPES[shapes], dtype)
+    params = parameters((SHAPES | UNSEEN)[shapes], dtype)
     mine, theirs = alternate(
-        {"ours": ours(params), "peer": peer(params)}, 2.0, min_rounds=3
+        {"ours": ours(params), "peer": peer(params)}, 1.0, min_rounds=3
     ).values()
     return [1e3 * mine, 1e3 * theirs, f"{theirs / mine:.2f}x"]
 
@@ -27,14 +27,14 @@ def clipping_rows() -> Iterator[list[object]]:
     }
     for label, (dtype, bits, peer) in cases.items():
         ours = peers.ours("AdamW", max_grad_norm=1.0, state_bits=bits)
-        for shapes in SHAPES:
+        for shapes in (*UNSEEN, "GPT-2"):
             yield [label, shapes, *compare(shapes, dtype, ours, peer)]
 
 
 def eight_bit_rows() -> Iterator[list[object]]:
     for module in ("bitsandbytes.optim", "torchao.optim"):
         for name, peer in peers.third_party(module, "AdamW8bit", **peers.SETTINGS["AdamW"]).items():
-            for shapes in ("ResNet-50", "GPT-2"):
+            for shapes in ("Small ViT", "Small BERT"):
                 yield [
                     name,
                     shapes,

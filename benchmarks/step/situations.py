@@ -1,14 +1,16 @@
-"""Every training feature beside torch's way to do it, on shapes that nothing was tuned on."""
+"""Every training feature beside torch's way to do it, on a small and a large model."""
 
 import copy
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from random import Random
 from statistics import geometric_mean
 from timeit import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -185,25 +187,30 @@ def situation_rows() -> Iterator[list[object]]:
         yield [label, *(timed(*pair) for pair in pairs)]
 
 
-def one_at_a_time(kind: Any, count: int) -> list[float]:
-    """Seconds for each of three epochs, in which every step has one parameter's gradient."""
+def few_at_a_time(kind: Any, count: int) -> list[float]:
+    """Seconds for each of two epochs, in which every step has eight parameters' gradients."""
     params = parameters([(64,)] * count)
-    optimizer, grads = kind(params), [param.grad for param in params]
+    optimizer, pairs = kind(params), [(param, param.grad) for param in params]
     optimizer.zero_grad()
+    Random(0).shuffle(pairs)
 
     def epoch() -> None:
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
+        for start in range(0, count, 8):
+            for param, grad in pairs[start : start + 8]:
+                param.grad = grad
             optimizer.step()
-            param.grad = None
+            for param, _ in pairs[start : start + 8]:
+                param.grad = None
 
-    return repeat(epoch, number=1, repeat=3)
+    return repeat(epoch, number=1, repeat=2)
 
 
-def one_at_a_time_rows() -> Iterator[list[object]]:
-    for count in (100, 1000):
-        ours, peer = (one_at_a_time(kind, count) for kind in (optim.AdamW, FUSED))
-        yield [f"{count:,}", *(theirs / mine for mine, theirs in zip(ours, peer, strict=True))]
+def few_at_a_time_rows() -> Iterator[list[object]]:
+    kinds = optim.AdamW, torch.optim.AdamW, FUSED
+    for count in (1000, 10_000):
+        runs = [[few_at_a_time(kind, count) for kind in kinds] for _ in range(3)]
+        ours, *peers_times = np.median(runs, axis=0)
+        yield [f"{count:,}", *(float(x) for times in peers_times for x in times / ours)]
 
 
 def run(data: Path | None) -> None:
@@ -213,5 +220,5 @@ def run(data: Path | None) -> None:
         print_table(f"Speed-up at {size} weights", ["Optimizer", "Weights", *options], rows)
         print(f"\nGeometric mean: {geometric_mean([x for row in rows for x in row[2:]]):.2f}")
     print_table("AdamW's speed-up in other situations", ["Situation", *SIZES], situation_rows())
-    header = ["Parameters", "First epoch", "Second", "Third"]
-    print_table("With one parameter's gradient at each step", header, one_at_a_time_rows())
+    header = [f"{x} epoch, torch's {y}" for y in ("default", "fused") for x in ("First", "Second")]
+    print_table("With eight gradients at each step", ["Parameters", *header], few_at_a_time_rows())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.timing import print_table
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 STEPS = 12
 CASES = {
     "in full, torch fused": ["--optimizer=torch"],

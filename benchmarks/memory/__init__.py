@@ -1,0 +1,1 @@
+"""The memory that each number format takes, and what it costs in quality."""

@@ -1,0 +1,1 @@
+"""Steps and checkpoints on several ranks."""

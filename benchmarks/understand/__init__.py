@@ -1,0 +1,1 @@
+"""The commands, the figures and the matrix analysis."""
