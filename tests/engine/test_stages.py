@@ -145,3 +145,13 @@ def test_the_same_primitives_run_on_numpy_arrays():
         [3, 7, 12],
         [0, 1, 3],
     ]
+
+
+def test_a_step_that_advances_group_values_cannot_be_captured(monkeypatch):
+    ours = train(Staged(make_params()), 1)
+    before = snapshot(ours)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        ours.step()
+    assert_identical(snapshot(ours), before)

@@ -11,7 +11,15 @@ from inertial.engine.backends.choice import (
     refuse_if_asked,
 )
 from inertial.engine.backends.fallback import TwinSweep, convert
-from inertial.engine.backends.sweep import Addresses, Job, Share, Sweep, Workspace, clip_factor
+from inertial.engine.backends.sweep import (
+    Addresses,
+    Job,
+    Share,
+    Sweep,
+    Workspace,
+    clip_factor,
+    is_capturing,
+)
 
 __all__ = [
     "Addresses",
@@ -26,5 +34,6 @@ __all__ = [
     "choose_backend",
     "clip_factor",
     "convert",
+    "is_capturing",
     "refuse_if_asked",
 ]

@@ -130,3 +130,8 @@ def clip_factor(norm: Number, limit: float | Tensor) -> Number:
     if isinstance(norm, Tensor):
         return torch.where(norm < math.inf, (limit / (norm + 1e-6)).clamp(max=1.0), math.nan)
     return min(1.0, float(limit) / (norm + 1e-6)) if norm < math.inf else math.nan
+
+
+def is_capturing() -> bool:
+    """Whether work is being recorded in a CUDA graph, rather than done."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

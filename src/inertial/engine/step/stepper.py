@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from inertial.engine.backends import Share, clip_factor
+from inertial.engine.backends import Share, clip_factor, is_capturing
 from inertial.engine.formats import FLOAT32
 from inertial.engine.params import (
     DTensor,
@@ -81,6 +81,11 @@ class Stepper:
                 plan.install(states)
                 return None
 
+        if self._advances and is_capturing():
+            raise RuntimeError(
+                "this optimizer's step cannot be captured in a CUDA graph, because it updates "
+                "numbers in param_groups, and a replay would not"
+            )
         plan.workspaces.start_step()
         norm = self._clip(plan, grads, states) if self._clips else None
         if isinstance(norm, float) and not norm < math.inf:
@@ -185,7 +190,7 @@ def advance_groups(algorithm: Algorithm, groups: list[Group]) -> None:
 
 def _refuse_capture() -> None:
     """What a step sets up would be recorded, not done, and then done again at each replay."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         raise RuntimeError(
             "a step cannot be set up while a CUDA graph is being captured. Take a step first, and "
             "another after loading a checkpoint or changing the groups"

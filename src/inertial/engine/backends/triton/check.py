@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inertial.engine.backends.fallback import InterpretedSweep
-from inertial.engine.backends.sweep import Addresses, Job, Sweep, Workspace, clip_factor
+from inertial.engine.backends.sweep import (
+    Addresses,
+    Job,
+    Sweep,
+    Workspace,
+    clip_factor,
+    is_capturing,
+)
 from inertial.engine.backends.triton.source import Source, print_prepare, print_sweep
 from inertial.engine.backends.triton.sweep import TritonSweep, compiler
 from inertial.engine.params import Geometry, Task
@@ -53,7 +60,7 @@ def triton_obstacle(program: Program, options: GroupOptions, device: torch.devic
     for stage in filter(None, (*program.stages, program.idle)):
         key = print_prepare(stage), print_sweep(stage), device
         if key not in _verdicts:
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            if is_capturing():
                 raise RuntimeError(
                     "a kernel cannot be checked while a CUDA graph is being captured"
                 )

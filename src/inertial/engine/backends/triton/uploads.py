@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inertial.engine import private
-from inertial.engine.backends.sweep import Workspace
+from inertial.engine.backends.sweep import Workspace, is_capturing
 from inertial.engine.params import Task
 from inertial.engine.tracing import GroupOptions
 
@@ -63,6 +63,10 @@ class Inbox:
         self._tables[id(table)], self._stream = table, None
         return table
 
+    def keep(self, scratch: Tensor) -> None:
+        """Treat other memory that kernels reach by address as one of the tables."""
+        self._tables[id(scratch)], self._stream = scratch, None
+
     def addresses(self, task: Task) -> tuple[int, int, int]:
         """Of the cells that hold its gradient's and its weight's address, and of its options."""
         words = task.slot, self._slots + task.slot, self._starts[task.options]
@@ -74,7 +78,7 @@ class Inbox:
 
     def __call__(self) -> None:
         with self.current_device():
-            capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            capturing = is_capturing()
             self._keep_tables(capturing)
             self._in_graph |= capturing
             words = b"".join(self._parts)  # type: ignore[arg-type]
