@@ -102,8 +102,8 @@ def torch_muon(model: nn.Module, lr: float, momentum: float) -> list[Optimizer]:
 
 def muon(model: nn.Module, lr: float, momentum: float) -> list[Optimizer]:
     groups = optim.recipes.muon_groups(model, 0.1)
-    optimizer = optim.Muon(groups, lr, momentum=momentum, adjust_lr_fn="match_rms_adamw")
-    return [optimizer]
+    groups = [g if g["use_muon"] else g | {"betas": (momentum, 0.999)} for g in groups]
+    return [optim.Muon(groups, lr, momentum=momentum, adjust_lr_fn="match_rms_adamw")]
 
 
 def _trained(model: nn.Module) -> list[nn.Parameter]:

@@ -42,6 +42,18 @@ def test_every_optimizer_is_measured_and_learns_with_its_advice(kind):
     assert fmean(losses[-20:]) < losses[0] / 4
 
 
+def test_the_muon_recipe_with_its_two_rules():
+    model, batches = mlp(nn.Tanh(), nn.Linear(6, 6), nn.Tanh()), labelled(20, size=32)
+    optimizer, scheduler = optim.recipes.muon(model, 80)
+    assert "No stability limit is known" in diagnose(model, classify, batches, optimizer).verdict
+    advice = tune(model, classify, batches, optimizer, 80, schedule=scheduler)
+    advice.apply(optimizer, scheduler)
+    momenta = {g["momentum"] if g["use_muon"] else g["betas"][0] for g in optimizer.param_groups}
+    assert momenta == {advice.momentum}
+    losses = train(model, classify, batches, optimizer, 80, scheduler)
+    assert fmean(losses[-20:]) < losses[0] / 4
+
+
 def test_an_optimizer_without_momentum_gets_none():
     model = mlp()
     advice = tune(model, classify, labelled(), torch.optim.Adagrad(model.parameters()), 40)
