@@ -15,6 +15,7 @@ PLACES = {
     "Prodigy": ("prodigyopt", "Prodigy"),
     "LAMB": ("timm_optim.lamb", "Lamb"),
     "LARS": ("timm_optim.lars", "Lars"),
+    "Muon": ("timm_optim.muon", "Muon"),  # for speed only: torch's multiplies in bfloat16
 }
 
 

@@ -28,10 +28,17 @@ def test_a_missing_extra_says_what_to_install(missing, part, extra):
     assert f'pip install ".[{extra}]"' in result.stderr
 
 
-def test_the_demo_trains_as_torch_does(tmp_path):
-    result = python(ROOT / "examples/digits.py", "--epochs", 3, "--plot", tmp_path / "demo.png")
+def test_the_demo_ranks_the_methods(tmp_path):
+    ticking = (  # a clock on which every step takes a second
+        "import itertools, runpy, sys, time, torch; "
+        "time.perf_counter = itertools.count().__next__; "
+        "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    )
+    demo = ROOT / "examples/photograph.py"
+    result = python("-c", ticking, demo, "--seconds", 64, "--plot", tmp_path / "demo.png")
     assert result.returncode == 0, result.stderr
-    losses = [float(line.split()[-4]) for line in result.stdout.splitlines()[1:9]]
-    assert losses[::2] == pytest.approx(losses[1::2], abs=2e-4)
-    assert losses[2] < losses[0] / 2  # momentum helps
+    rows = [line.split() for line in result.stdout.splitlines()[1:5]]
+    assert {row[-2] for row in rows} == {"64"}
+    plain, nesterov, adamw, muon = (float(row[-1]) for row in rows)
+    assert max(muon, adamw) < nesterov < plain
     assert (tmp_path / "demo.png").stat().st_size > 10_000

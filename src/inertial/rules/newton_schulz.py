@@ -37,7 +37,7 @@ def orthogonalize(matrices: Tensor, triples: Sequence[Triple], eps: float) -> Te
     if x.is_cuda and x.dtype == torch.float32:
         x = x.half()
     for run in _runs(triples, _largest_gain(x)):
-        x = _product(_multiplier(_symmetric_product(x, x), run), x.mT)
+        x.copy_(_product(_multiplier(_symmetric_product(x, x), run), x.mT))  # to hold one X
     return x
 
 
