@@ -124,7 +124,7 @@ class Hessian:
 
     def _aimed(self) -> tuple[Array, Array]:
         """The moves and changes, scaled to the bend that is easiest to measure."""
-        aim = max(10 * self._least, 1e-3 * self._usual_bend)
+        aim = max(10 * self._least, self._usual_bend)
         scales = np.sqrt(aim / np.maximum(np.abs(self._bends), 1e-8))
         scales = np.minimum(scales, [self._longest(move) for move in self._moves])
         return self._moves * scales[:, None], self._changes * scales[:, None]
@@ -148,7 +148,7 @@ class Hessian:
         """A multiple of `move` whose bend is in range, and the gradient's change along it."""
         if move @ self._residual > 0:
             move = -move
-        shortest = self._problem.unknowns.eps ** (2 / 3) / np.nanmax([0, *np.abs(move / self._x)])
+        shortest = self._problem.unknowns.eps**0.6 / np.nanmax([0, *np.abs(move / self._x)])
         found, scale = None, 1.0
         short, long = 0.0, inf  # scales known to be too short, and too long
         for _ in range(MAX_TRIES):

@@ -91,7 +91,8 @@ def search(
                 ):
                     # Where the gradient all but vanishes, what is left of it is the fit's error.
                     squared = interpolated_square(start, trial, overlap, ratio)
-                    if squared > (misfit + 64 * problem.unknowns.eps) * start.grad_squared:
+                    terms = max(start.grad_squared, ratio * ratio * trial.grad_squared)
+                    if squared > misfit * start.grad_squared + 16 * problem.unknowns.eps * terms:
                         return Line(trial, step, trial_slope, ratio, misfit, overlap)
             if rise > DECREASE * step * slope + noise or trial.fun > low[1] + noise:
                 high = (step, trial.fun, trial_slope)

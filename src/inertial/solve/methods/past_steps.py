@@ -70,14 +70,13 @@ class PastSteps:
 
     def direction(self, grad: Vector, stretch: float = 1.0) -> Vector:
         """−stretch·H·grad."""
-        result: Vector
         if not self._count:
-            result = (-stretch * self.scale) * grad
+            result: Vector = (-stretch * self.scale) * grad
             if self.metric is not None:
                 result *= self.metric
             return result
         moves, changes, inverse = self._moves, self._changes, self._inverse
-        weights = inverse @ (moves @ grad)
+        weights: Vector = inverse @ (moves @ grad)
         result = weights @ changes
         result -= grad
         result *= self.scale

@@ -107,13 +107,13 @@ class Review:
     def _floor(self, point: Point, hessian: Hessian | None) -> float:
         """The gain that noise could hide in the values, or fake in finite differences."""
         problem, differences = self._problem, self._problem.objective.differences
-        error = problem.rounding.error(point.total)
-        floor = max(4 * error, 100 * min(error, FTOL * abs(point.total)))
+        size = abs(point.total)
+        error = problem.rounding.error(size)
+        floor = max(4 * error, 100 * min(error, FTOL * size))
         if hessian is None or differences is None:
             return floor
         errors = differences.resolution(problem.vectors.to_numpy(point.x), point.fun)
-        faked = min(4 * hessian.gain_from(errors), sqrt(problem.rounding.eps) * abs(point.total))
-        return max(floor, faked)
+        return max(floor, min(4 * hessian.gain_from(errors), sqrt(problem.rounding.eps) * size))
 
     def _measure_noise(self, point: Point, is_thorough: bool) -> None:
         """A wider spacing sees parts of `fun` that work in float32, but may mistake a bend."""
