@@ -16,32 +16,43 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 from sklearn.linear_model import Lasso
 from threadpoolctl import threadpool_limits
 
 import inertial
-from benchmarks import composite_problems as problems
-from benchmarks.composite_problems import Composite
-from benchmarks.minimize_problems import Array
-from benchmarks.minimize_race import Finished, cell, mean_ratio, time_quick
+from benchmarks.minimize import composite_problems as problems
+from benchmarks.minimize.composite_problems import GROUP, Composite
+from benchmarks.minimize.race import Finished, cell, mean_ratio, time_quick
+from benchmarks.minimize.smooth_problems import Array
 from benchmarks.timing import print_table
 
 #: Given the problem, a number of iterations, and a callback for each iterate or None.
 Solver = Callable[[Composite, int, Any], object]
 
 MAX_ITERATIONS = 10_000
-MAX_SECONDS = 6.0
+MAX_SECONDS = 4.0
 COLUMNS = ("auto", "PyProximal", "copt", "scikit-learn")
 
 
 def run(data: Path | None) -> None:
-    compare("Composite problems", target_cases())
+    compare("Held out, with a penalty", held_out_cases())
+    compare("Tuned on, with a penalty", tuning_cases())
 
 
-def target_cases() -> Iterator[Callable[[], Composite]]:
+def held_out_cases() -> Iterator[Callable[[], Composite]]:
+    yield lambda: problems.lasso(*problems.gaussian_design(300, 900, 0.5), 0.03)
+    for design in (
+        partial(problems.gaussian_design, 80, 120, 0.3),
+        partial(problems.sparse_design, 15_000, 60_000, 3e-4),
+    ):
+        yield lambda design=design: problems.group_lasso(*design(), 0.1)
+        yield lambda design=design: problems.within(*design(), "simplex")
+        yield lambda design=design: problems.within(*design(), "l1 ball")
+    yield lambda: problems.deblurring(48, "tv", 0.005, "flower.jpg")
+
+
+def tuning_cases() -> Iterator[Callable[[], Composite]]:
     yield lambda: problems.lasso(*problems.diabetes(), 0.01)
-    yield lambda: problems.lasso(*problems.gaussian_design(500, 2000), 0.02)
     yield lambda: problems.lasso(*problems.sparse_design(20_000, 100_000, 2e-4), 0.05)
     yield lambda: problems.nonnegative(*problems.digits())
     yield lambda: problems.nonnegative(*problems.gaussian_design(1000, 800, 0.9))
@@ -77,7 +88,8 @@ def _rows(cases: Iterable[Callable[[], Composite]]) -> Iterator[list[object]]:
 
 @threadpool_limits.wrap(1)  # as for smooth problems
 def _race(case: Composite) -> dict[str, tuple[float, float]]:
-    penalty = _penalty(case) or (lambda x: 0.0)
+    is_set = case.penalty in ("nonnegative", "simplex", "l1 ball")
+    penalty = (lambda x: 0.0) if is_set else _penalty(case)
 
     def value(x: Array) -> float:
         return case.fun(x.ravel())[0] + penalty(x.reshape(case.x0.shape))
@@ -119,18 +131,29 @@ def _solvers(case: Composite) -> Iterator[tuple[str, Solver]]:
         yield from (("PyProximal", partial(_pyproximal, sweeps=n)) for n in (20, 50))
     elif case.penalty == "anisotropic tv":
         yield from (("copt", partial(_copt, sweeps=n)) for n in (5, 20))
+    elif case.penalty in ("simplex", "l1 ball"):  # PyProximal's projections are slow and inexact
+        yield from (("copt", partial(_copt, backtrack=choice)) for choice in (False, True))
+    elif case.penalty == "group l1":  # copt loops over the groups in Python
+        yield "PyProximal", _pyproximal
     else:
         yield "PyProximal", _pyproximal
         yield "copt", _copt
         yield "copt", partial(_copt, backtrack=True)
-    if not isinstance(case.matrix, LinearOperator):
+    if case.penalty in ("l1", "nonnegative"):
         yield "scikit-learn", _coordinate_descent
 
 
 def _penalty(case: Composite) -> Any:
     if "tv" in case.penalty:
         return inertial.prox.TV(case.weight, isotropic=case.penalty == "tv")
-    return inertial.prox.L1(case.weight) if case.penalty == "l1" else None
+    if case.penalty == "group l1":
+        return inertial.prox.GroupL1(case.weight, np.arange(case.x0.size) % (case.x0.size // GROUP))
+    kinds = {
+        "l1": inertial.prox.L1,
+        "simplex": inertial.prox.Simplex,
+        "l1 ball": inertial.prox.L1Ball,
+    }
+    return kinds[case.penalty](case.weight) if case.penalty in kinds else None
 
 
 def ours(case: Composite, iterations: int, callback: Any) -> Any:
@@ -157,6 +180,8 @@ def _pyproximal(case: Composite, iterations: int, callback: Any, sweeps: int = 0
 
     if case.penalty == "tv":
         penalty = pyproximal.TV(case.x0.shape, case.weight, niter=sweeps, rtol=0)
+    elif case.penalty == "group l1":
+        penalty = pyproximal.L21(GROUP, case.weight)
     else:
         penalty = pyproximal.L1(case.weight) if case.penalty == "l1" else pyproximal.Box(lower=0)
     return pyproximal.optimization.primal.ProximalGradient(
@@ -174,10 +199,13 @@ def _copt(
     case: Composite, iterations: int, callback: Any, backtrack: bool = False, sweeps: int = 0
 ) -> object:
     import copt
+    import copt.constraint
     import copt.penalty
 
     prox = {
         "l1": lambda: copt.penalty.L1Norm(case.weight).prox,
+        "simplex": lambda: copt.constraint.SimplexConstraint(case.weight).prox,
+        "l1 ball": lambda: copt.constraint.L1Ball(case.weight).prox,
         "nonnegative": lambda: lambda x, step: np.maximum(x, 0),
         "anisotropic tv": lambda: (
             copt.penalty.TotalVariation2D(case.weight, case.x0.shape, sweeps).prox

@@ -10,10 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.minimize_problems import Array, Case, Function
+from benchmarks.minimize.smooth_problems import Array, Case, Function
 
 #: Elements and groups are interpreted one by one. A problem with more is too slow to include.
 MAX_TERMS = 100
+HELD_OUT_FITS = [
+    f"{name}LS"
+    for name in [
+        "BOXBOD",
+        "CHWIRUT2",
+        "ENSO",
+        "GAUSS1",
+        "GAUSS3",
+        "KIRBY2",
+        "LANCZOS2",
+        "MGH09",
+        "MGH17",
+        "MISRA1B",
+        "MISRA1D",
+        "RAT42",
+        "ROSZMAN1",
+    ]
+]
 
 
 def names(first: str, last: str) -> list[str]:
@@ -25,12 +43,12 @@ def names(first: str, last: str) -> list[str]:
     return [name for name in usable if first <= name[0].upper() <= last]
 
 
-def load(names: Iterable[str]) -> Iterator[Case]:
+def load(names: Iterable[str], max_terms: int = MAX_TERMS) -> Iterator[Case]:
     from optiprofiler.problem_libs.s2mpj.s2mpj_tools import _import_native_problem
 
     for name in names:
         problem = getattr(_import_native_problem(name), name)()
-        if max(len(getattr(problem, part, ())) for part in ("objgrps", "elftype")) > MAX_TERMS:
+        if max(len(getattr(problem, part, ())) for part in ("objgrps", "elftype")) > max_terms:
             continue
         case = Case(name, _function(problem), problem.x0.ravel().astype(float))
         for ours, theirs in zip(case.fun(case.x0), problem.fgx(case.x0), strict=True):

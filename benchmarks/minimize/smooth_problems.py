@@ -146,8 +146,8 @@ def rosenbrock(size: int) -> Case:
     return Case(f"Rosenbrock, {size}", fun, np.zeros(size))
 
 
-def target_cases(data: Path | None) -> Iterator[Callable[[], Case]]:
-    """The problems on which "auto" was tuned, each built when it is needed."""
+def small_tuning_cases(data: Path | None) -> Iterator[Callable[[], Case]]:
+    """Problems on which "auto" was tuned, each built when it is needed."""
     if data is None:
         print("\nLeft out without --data: heart_scale, mushrooms and 494_bus.")
     else:
@@ -155,9 +155,13 @@ def target_cases(data: Path | None) -> Iterator[Callable[[], Case]]:
         yield lambda: logistic("heart_scale", *read(data / "heart_scale"), 1e-4)
         yield lambda: logistic("mushrooms", *read(data / "mushrooms"), 1e-5)
         yield lambda: matrix_quadratic(data / "494_bus.mtx")
-    yield lambda: smoothed_tv(400)
-    yield lambda: poisson(300, 300)
+    yield lambda: logistic("unscaled cancer", *datasets.load_breast_cancer(return_X_y=True), 1e-4)
     yield lambda: rosenbrock(100)
     yield softmax_digits
+
+
+def large_tuning_cases() -> Iterator[Callable[[], Case]]:
+    yield lambda: smoothed_tv(400)
+    yield lambda: poisson(300, 300)
     yield lambda: quartic_field(400)
     yield lambda: poisson(100, 100, 100, screening=0.1)

@@ -12,7 +12,7 @@ import scipy.optimize
 from threadpoolctl import threadpool_limits
 
 import inertial
-from benchmarks.minimize_problems import Array, Case, Function
+from benchmarks.minimize.smooth_problems import Array, Case, Function
 from benchmarks.timing import alternate
 
 Solver = Callable[[Function, Case], object]
@@ -33,22 +33,23 @@ def ours(method: str = "auto", **options: Any) -> Solver:
     )
 
 
-def lbfgsb(fun: Function, case: Case) -> object:
-    bounds = case.bounds and scipy.optimize.Bounds(*case.bounds)
-    options = {"gtol": 0, "ftol": 0}
-    return scipy.optimize.minimize(
-        fun, case.x0, method="L-BFGS-B", jac=True, bounds=bounds, options=options
+def scipy_solver(method: str) -> Solver:
+    options = {"gtol": 0, "maxiter": MAX_EVALUATIONS} | (
+        {"ftol": 0} if method == "L-BFGS-B" else {}
     )
 
+    def solve(fun: Function, case: Case) -> object:
+        bounds = case.bounds and scipy.optimize.Bounds(*case.bounds)
+        return scipy.optimize.minimize(
+            fun, case.x0, method=method, jac=True, bounds=bounds, options=options
+        )
 
-def scipy_cg(fun: Function, case: Case) -> object:
-    options = {"gtol": 0, "maxiter": MAX_EVALUATIONS}
-    return scipy.optimize.minimize(fun, case.x0, method="CG", jac=True, options=options)
+    return solve
 
 
 def target_value(case: Case, gap: float = GAP) -> float:
     """The value that leaves `gap` of the way from the start to the minimum."""
-    lowest = inertial.minimize(case.fun, case.x0, jac=True, bounds=case.bounds, tol=0).fun
+    lowest = inertial.minimize(case.fun, case.x0, jac=True, bounds=case.bounds).fun
     return float(lowest + gap * (case.fun(case.x0)[0] - lowest))
 
 

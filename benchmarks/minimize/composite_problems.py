@@ -10,12 +10,15 @@ from scipy.ndimage import gaussian_filter
 from scipy.sparse.linalg import LinearOperator, svds
 from sklearn import datasets
 
-from benchmarks.minimize_problems import Array, Function, least_squares, photograph
+from benchmarks.minimize.smooth_problems import Array, Function, least_squares, photograph
+
+#: The unknowns in each group of a group lasso.
+GROUP = 4
 
 
 @dataclass(frozen=True)
 class Composite:
-    """½‖matrix·x − target‖² plus a penalty: "l1", "nonnegative", "tv" or "anisotropic tv"."""
+    """½‖matrix·x − target‖² plus the penalty named. For a set, `weight` is its radius."""
 
     name: str
     matrix: Any
@@ -38,6 +41,19 @@ def lasso(name: str, matrix: Any, target: Array, share: float) -> Composite:
     """The weight is `share` of the least at which the answer is all zero."""
     weight = share * float(np.abs(matrix.T @ target).max())
     return Composite(f"Lasso, {name}", matrix, target, "l1", weight, np.zeros(matrix.shape[1]))
+
+
+def group_lasso(name: str, matrix: Any, target: Array, share: float) -> Composite:
+    weight = share * float(np.linalg.norm((matrix.T @ target).reshape(GROUP, -1), axis=0).max())
+    x0 = np.zeros(matrix.shape[1])
+    return Composite(f"Group lasso, {name}", matrix, target, "group l1", weight, x0)
+
+
+def within(name: str, matrix: Any, target: Array, region: str) -> Composite:
+    """Least squares on a "simplex" or in an "l1 ball", somewhat too small for the truth."""
+    size = matrix.shape[1]
+    x0 = np.full(size, 0.015 if region == "simplex" else 0.0)
+    return Composite(f"{region.capitalize()}, {name}", matrix, target, region, 0.015 * size, x0)
 
 
 def nonnegative(name: str, matrix: Any, target: Array) -> Composite:
