@@ -1,1 +1,1 @@
-"""The solver beside its peers. `fits` and `cutest` count evaluations; the other suites are timed."""
+"""The solver beside its peers. `fits` and `cutest` count evaluations; the others are timed."""

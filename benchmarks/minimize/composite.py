@@ -94,7 +94,7 @@ def _race(case: Composite) -> dict[str, tuple[float, float]]:
     def value(x: Array) -> float:
         return case.fun(x.ravel())[0] + penalty(x.reshape(case.x0.shape))
 
-    lowest = ours(case, 200 if "tv" in case.penalty else MAX_ITERATIONS, None).fun
+    lowest = ours(case, 200 if "tv" in case.penalty else 1000, None).fun
     target = lowest + case.gap * (value(case.x0) - lowest)
     assert case.lipschitz > 0  # found here, so that no peer is charged for it
     results: dict[str, tuple[float, float]] = {}

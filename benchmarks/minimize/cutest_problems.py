@@ -15,22 +15,8 @@ from benchmarks.minimize.smooth_problems import Array, Case, Function
 #: Elements and groups are interpreted one by one. A problem with more is too slow to include.
 MAX_TERMS = 100
 HELD_OUT_FITS = [
-    f"{name}LS"
-    for name in [
-        "BOXBOD",
-        "CHWIRUT2",
-        "ENSO",
-        "GAUSS1",
-        "GAUSS3",
-        "KIRBY2",
-        "LANCZOS2",
-        "MGH09",
-        "MGH17",
-        "MISRA1B",
-        "MISRA1D",
-        "RAT42",
-        "ROSZMAN1",
-    ]
+    *("BOXBODLS", "CHWIRUT2LS", "ENSOLS", "GAUSS1LS", "GAUSS3LS", "KIRBY2LS", "LANCZOS2LS"),
+    *("MGH09LS", "MGH17LS", "MISRA1BLS", "MISRA1DLS", "RAT42LS", "ROSZMAN1LS"),
 ]
 
 

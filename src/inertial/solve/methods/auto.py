@@ -22,6 +22,8 @@ from inertial.solve.vectors import Vector
 #: autograd cost far more than a pass over x, so with torch a longer memory pays.
 NUMBERS_KEPT, TENSOR_NUMBERS_KEPT = 100_000, 5_000_000
 FEWEST_STEPS, MOST_STEPS = 3, 100
+#: Older steps mislead, since they moved unknowns that have come to rest on a bound.
+MOST_STEPS_IN_BOUNDS = 20
 #: Vectors are long if fewer steps than this fit. Work on them costs as much as a cheap gradient, so
 #: they get the fewest steps, the metric does not adapt, and a rougher parabola will do.
 AMPLE_STEPS, LONG_FIT = 10, 0.03
@@ -29,9 +31,6 @@ AMPLE_STEPS, LONG_FIT = 10, 0.03
 STREAK = 2
 #: The least share of its length that a trial step keeps from one step to the next.
 DECAY = 0.8
-#: Bounds let a step stop short of its trial but seldom go past it. So once they have limited a
-#: parabola, aim long. Doing so always would spoil the last steps to a minimum inside them.
-STRETCH = 1.5
 #: Searches in a row that may end without finding a flat stretch.
 MAX_FAILURES = 5
 MAX_SHORTENINGS = 20
@@ -65,6 +64,8 @@ class _Smooth(Iterator[Iterate]):
         self.problem, self.vectors, self.box = problem, problem.vectors, problem.penalty.box
         numbers = TENSOR_NUMBERS_KEPT if problem.unknowns.has_autograd else NUMBERS_KEPT
         fitting = min(numbers // len(start.x), MOST_STEPS)
+        if self.box:
+            fitting = min(fitting, MOST_STEPS_IN_BOUNDS)
         self.capacity = int(options.maxcor or (FEWEST_STEPS if fitting < AMPLE_STEPS else fitting))
         self.is_long = max(fitting, self.capacity) < AMPLE_STEPS
         self.options, self.check, self.failures = options, MetricCheck(problem), 0
@@ -112,7 +113,7 @@ class _Smooth(Iterator[Iterate]):
             self._learn(line)
             if line.step * line.ratio < SHORT_STEP:
                 self._land()
-            self._aim(STRETCH if is_parabola and self.reach is not None else 1.0)
+            self._aim()
         return line.trial
 
     def _search(self) -> Line | None:
@@ -163,9 +164,9 @@ class _Smooth(Iterator[Iterate]):
             if not self.is_long and self.streak < self.taken:
                 self.past.adapt_metric()
                 self.problem.metric = self.past.metric
-            self.past.rescale(is_bold=not self.is_long)
+            self.past.rescale(is_bold=not self.is_long and self.box is None)
 
-    def _aim(self, stretch: float = 1.0) -> None:
+    def _aim(self) -> None:
         x, grad, dot = self.point.x, self.point.grad, self.vectors.dot
         self.step, self.is_conjugate, self.ready = 1.0, False, None
         if self.box is None:
@@ -175,7 +176,7 @@ class _Smooth(Iterator[Iterate]):
         free = self.box.free(x, grad)
         wanted = grad * free
         self.steepest = self.vectors.largest(wanted)
-        wanted = self.past.direction(wanted, stretch)
+        wanted = self.past.direction(wanted)
         wanted *= free
         # Cut off at the bounds, a long step can point uphill. A short one cannot.
         for _ in range(MAX_SHORTENINGS):

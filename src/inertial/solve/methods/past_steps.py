@@ -68,10 +68,10 @@ class PastSteps:
         metric *= ratio.clip(1e-10, 1e10) ** (RATE / 2)
         self.metric, self.scale = metric, 1.0
 
-    def direction(self, grad: Vector, stretch: float = 1.0) -> Vector:
-        """−stretch·H·grad."""
+    def direction(self, grad: Vector) -> Vector:
+        """−H·grad."""
         if not self._count:
-            result: Vector = (-stretch * self.scale) * grad
+            result: Vector = -self.scale * grad
             if self.metric is not None:
                 result *= self.metric
             return result
@@ -83,8 +83,6 @@ class PastSteps:
         if self.metric is not None:
             result *= self.metric
         result -= ((weights + changes @ result) @ inverse) @ moves
-        if stretch != 1:
-            result *= stretch
         return result
 
     def _use_rows(self, rows: int) -> None:
