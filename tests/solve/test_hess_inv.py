@@ -31,6 +31,24 @@ def test_ill_conditioning_costs_no_accuracy():
     assert_allclose(result.hess_inv.todense(), invhilbert(7), rtol=1e-3)
 
 
+@pytest.mark.parametrize("has_jac", [True, False])
+def test_a_curved_valley_costs_no_accuracy(has_jac):
+    times, truth = np.linspace(0, 1.15, 24), np.array([0.1, 1, 0.9, 3, 1.6, 5])
+
+    def parts(x):
+        decays = np.exp(-x[1::2, None] * times)
+        slopes = np.stack([decays, -x[::2, None] * times * decays], axis=1).reshape(6, -1)
+        return x[::2] @ decays, slopes
+
+    def fun(x):
+        residual = parts(x)[0] - parts(truth)[0]
+        value = 1e-8 + residual @ residual / 2
+        return (value, parts(x)[1] @ residual) if has_jac else value
+
+    expected = np.sum(np.linalg.pinv(parts(truth)[1]) ** 2, axis=0)
+    assert_allclose(minimize(fun, truth, jac=has_jac).hess_inv.diagonal(), expected, rtol=1e-2)
+
+
 def test_the_standard_errors_of_a_normal_sample():
     sample = np.random.default_rng(0).normal(2e9, 3e-2 * 2e9, 200)
     result = minimize(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from inertial.solve.measure import Hessian, measure_diagonal, measure_noise
+from inertial.solve.measure import FineHessian, measure_diagonal, measure_noise
 from inertial.solve.problem import Point, Problem
 from inertial.solve.vectors import Array
 
@@ -55,7 +55,7 @@ class InverseHessian(LinearOperator):
 
     @cached_property
     def _matrix(self) -> Array:
-        return self._measured(lambda problem, point: Hessian(problem, point).inverse())
+        return self._measured(lambda problem, point: FineHessian(problem, point).inverse())
 
     def _measured(self, measure: Any) -> Array:
         problem = self._problem

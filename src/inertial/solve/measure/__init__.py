@@ -5,7 +5,8 @@ each unknown, and `diagonal` estimates the curvature in each unknown from a few 
 """
 
 from inertial.solve.measure.diagonal import measure_diagonal
+from inertial.solve.measure.fine_hessian import FineHessian
 from inertial.solve.measure.hessian import Hessian
 from inertial.solve.measure.noise import measure_noise
 
-__all__ = ["Hessian", "measure_diagonal", "measure_noise"]
+__all__ = ["FineHessian", "Hessian", "measure_diagonal", "measure_noise"]

@@ -39,7 +39,7 @@ def measure_diagonal(
             lengths = xp.where(x == 0, lengths, xp.minimum(lengths, abs(x))) / 10
             continue
         if not (level := usual(diagonal * lengths * lengths, vectors)):
-            return _with_gain(problem, point, diagonal, step * xp.ones_like(x), tolerance)
+            return _with_gain(problem, point, diagonal, step * xp.ones_like(x), tolerance, 0.0)
         bends = xp.where(diagonal > 0, diagonal * lengths * lengths / level, 1.0)
         is_even = 1 / (SOFT * sqrt(len(x))) < bends.min() <= bends.max() < STIFF
         if is_even or done == MAX_ROUNDS - 1:
@@ -53,7 +53,8 @@ def measure_diagonal(
         again = _probe(problem, point, lengths, range(100, 100 + CAREFUL_PROBES))
         diagonal = diagonal if again is None else again
     metric = xp.where(diagonal > 0, 1 / diagonal, lengths * lengths / level)
-    return _with_gain(problem, point, diagonal, metric, tolerance)._replace(is_rough=not is_careful)
+    curvature = _with_gain(problem, point, diagonal, metric, tolerance, level)
+    return curvature._replace(is_rough=not is_careful)
 
 
 def _probe(problem: Problem, point: Point, lengths: Vector, seeds: range) -> Vector | None:
@@ -80,12 +81,23 @@ def _probe(problem: Problem, point: Point, lengths: Vector, seeds: range) -> Vec
 
 
 def _with_gain(
-    problem: Problem, point: Point, diagonal: Vector, metric: Vector, tolerance: float
+    problem: Problem, point: Point, diagonal: Vector, metric: Vector, tolerance: float, level: float
 ) -> Curvature:
-    penalty, step = problem.penalty, float(metric.min())
+    """`level` is the usual diagonal·move² of a probe, or 0 if none could move."""
+    penalty, vectors, step = problem.penalty, problem.vectors, float(metric.min())
     enough = sqrt(2 * tolerance / step) if step > 0 else inf
     residual = penalty.residual(point.x, point.grad, step, enough)
     move = -metric * residual
     if penalty.box and not penalty.needs_step:
         move = penalty.box.clip_move(point.x, move)
-    return Curvature(diagonal, metric, -0.5 * problem.vectors.dot(residual, move))
+    gain = -0.5 * vectors.dot(residual, move)
+    del residual
+    if 0 < gain <= tolerance < inf and level and not penalty.needs_step:
+        # What is left of the gradient may point along a valley, which the diagonal does not show.
+        near = problem.probe(penalty.clip(vectors.moved(point.x, sqrt(level / gain), move)))
+        move = near.x - point.x
+        expected = vectors.dot(move, move / metric)
+        bend = abs(vectors.dot(move, near.grad - point.grad))
+        if bend < expected:
+            gain *= expected / max(bend, problem.rounding.eps * expected)
+    return Curvature(diagonal, metric, gain)

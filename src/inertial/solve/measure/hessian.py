@@ -35,11 +35,13 @@ class Hessian:
         # The range for a bend: far above rounding, and short of where the curvature changes.
         self._least = max(eps ** (-1 / 3), 1e3) * error
         self._most = max(30 * self._least, eps**-0.75 * error)
-        self._is_finite = True
+        self._value, self._is_finite = point.fun, True
         #: x, with the unknowns that are pressed against a bound, a hair from it, put on it.
         self.landed = self._x.copy()
         #: The unknowns that hardly affect the value here.
         self.flat: list[int] = []
+        #: Points on both sides along each direction that was seen to curve down.
+        self.downward: list[Array] = []
         self._ignored: list[int] = []  # those that do not affect it at all
         self._diagonal, self._units = np.zeros((2, len(self._x)))
         self._conjugate(*self._measure_axes())
@@ -52,8 +54,7 @@ class Hessian:
         vectors, units, free = self._problem.vectors, self._units, self._units > 0
         moves = self._moves / np.sqrt(np.maximum(np.abs(self._bends), WEAK))[:, None]
         gain = np.sum((moves @ self._residual) ** 2) / 2 + (self._x - self.landed) @ self._residual
-        changes = np.zeros_like(moves)
-        changes[:, free] = np.linalg.pinv(moves[:, free] / units[free]).T / units[free]
+        changes = self._dual(moves)
         pairs = list(zip(vectors.from_numpy(moves), vectors.from_numpy(changes), strict=True))
         units = np.where(free, units, np.median(units[free]) if free.any() else 1)
         diagonal, metric = vectors.from_numpy(self._diagonal), vectors.from_numpy(units * units)
@@ -63,27 +64,6 @@ class Hessian:
         """The gain that a gradient would seem to offer if it were only independent `errors`."""
         bends = np.maximum(np.abs(self._bends), WEAK)
         return float(np.sum((self._moves * errors) ** 2 / bends[:, None]) / 2)
-
-    def inverse(self) -> Array:
-        """H⁻¹, with zeros for the unknowns that are held. Central differences sharpen it first."""
-        moves, changes = self._aimed()
-        for row, move in enumerate(moves):
-            (ahead, rise), (behind, fall) = self._try(move), self._try(-move)
-            moves[row], changes[row] = ahead - behind, rise - fall
-        if not (self._is_finite and np.isfinite(changes).all()):
-            raise ValueError("hess_inv is undefined: fun or its gradient is not finite around x")
-        self._conjugate(moves, changes)
-        bends = np.where(np.abs(self._bends) > 1e-12, self._bends, 1e-12)
-        inverse: Array = self._moves.T @ (self._moves / bends[:, None])
-        inverse[self._ignored, self._ignored] = inf
-        return inverse
-
-    def downward(self) -> list[Array]:
-        """The points on both sides along the direction that curves down most, if any does."""
-        if not (self._bends.size and self._bends[0] < -WEAK):
-            return []
-        move = 5 * self._aimed()[0][0]
-        return [self._x + move, self._x - move]
 
     def _measure_axes(self) -> tuple[Array, Array]:
         x, residual = self._x, self._residual
@@ -121,6 +101,16 @@ class Hessian:
         products = np.nan_to_num(moves @ changes.T, posinf=0, neginf=0)
         self._bends, mixtures = np.linalg.eigh((products + products.T) / 2)
         self._moves, self._changes = mixtures.T @ moves, mixtures.T @ changes
+        if self._bends.size and self._bends[0] < -WEAK / 10:
+            move = self._aimed()[0][0]
+            move *= min(5, self._longest(move))
+            self.downward += [self._x + move, self._x - move]
+
+    def _dual(self, moves: Array) -> Array:
+        """Rows whose products with the moves form the identity."""
+        dual, free = np.zeros_like(moves), self._units > 0
+        dual[:, free] = np.linalg.pinv(moves[:, free] / self._units[free]).T / self._units[free]
+        return dual
 
     def _aimed(self) -> tuple[Array, Array]:
         """The moves and changes, scaled to the bend that is easiest to measure."""

@@ -24,6 +24,8 @@ NUMBERS_KEPT, TENSOR_NUMBERS_KEPT = 100_000, 5_000_000
 FEWEST_STEPS, MOST_STEPS = 3, 100
 #: Older steps mislead, since they moved unknowns that have come to rest on a bound.
 MOST_STEPS_IN_BOUNDS = 20
+#: An ill-conditioned quadratic with up to this many unknowns gets a step of memory for each.
+MOST_FOR_FULL_MEMORY = 1000
 #: Vectors are long if fewer steps than this fit. Work on them costs as much as a cheap gradient, so
 #: they get the fewest steps, the metric does not adapt, and a rougher parabola will do.
 AMPLE_STEPS, LONG_FIT = 10, 0.03
@@ -82,6 +84,9 @@ class _Smooth(Iterator[Iterate]):
                 self._forget()
             if self.check.finds_better():
                 self._start(problem.best)
+        if self._needs_full_memory():
+            self.capacity = len(self.direction)
+            self._restart(problem.best)
         reached = self._advance()
         # The longer a run has taken, the more steps like the next one it has left.
         is_spent = 0 <= -self.slope * self.step * (self.margin + self.taken) <= problem.negligible
@@ -93,6 +98,13 @@ class _Smooth(Iterator[Iterate]):
             reached = self._confirm()
         reached = reached if self._is_lowest(reached) else problem.best
         return Iterate(reached, 0.0, self.steepest, None, is_spent)
+
+    def _needs_full_memory(self) -> bool:
+        """Without rounding, conjugate gradients would have finished in as many steps as unknowns."""
+        length = len(self.direction)
+        if self.options.maxcor or self.box or not self.capacity < length <= MOST_FOR_FULL_MEMORY:
+            return False
+        return self.taken >= length and 2 * self.streak > length
 
     def _advance(self) -> Point:
         while not (line := self._search()):

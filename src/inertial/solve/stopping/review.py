@@ -20,6 +20,8 @@ FTOL = 1e-12
 XTOL = 1e-8
 #: x has reached 0 when all of it is down to this share of its start.
 VANISHED = 1e-10
+#: A value that only tends to 0 as x runs off has arrived when this share of its fall is left.
+UNDERFLOW = 1e-170
 #: The whole Hessian is measured for up to this many unknowns, if that adds little to the run.
 MOST_FOR_HESSIAN = 100
 
@@ -65,6 +67,7 @@ class Review:
             self._ftol * min(abs(value), self._size_effect),
             self._xtol**2 * min(x_effect, fall),
             self._rounded**2 * x_effect,
+            UNDERFLOW * fall,
             VANISHED**2 * min(self._size_effect, fall) if self._has_vanished else 0.0,
         )
 
@@ -160,7 +163,7 @@ class Review:
                 problem.evaluate(vector)
             return value <= level
 
-        for near in hessian.downward():
+        for near in hessian.downward:
             is_level(near)
         starts = np.copysign(problem.vectors.to_numpy(problem.typical), x)
         for i in hessian.flat:  # an unknown that has run off may matter where it began, or nearer 0

@@ -1,0 +1,58 @@
+"""The Hessian to several digits, for its inverse."""
+
+from itertools import combinations
+from math import inf
+
+import numpy as np
+
+from inertial.solve.measure.hessian import Hessian
+from inertial.solve.vectors import Array
+
+MAX_ROUNDS = 5
+
+
+class FineHessian(Hessian):
+    """Measures along its conjugate moves again, from both sides, until they stay conjugate.
+
+    Each measurement is made at two lengths. Richardson's extrapolation then cancels the error that
+    a curved valley causes.
+    """
+
+    def inverse(self) -> Array:
+        """H⁻¹, with zeros for the unknowns that are held and inf for those that `fun` ignores."""
+        for _ in range(MAX_ROUNDS):
+            moves, changes = self._aimed()
+            room = np.minimum(self._x - self._lower, self._upper - self._x)
+            if self._problem.objective.differences and (2 * np.abs(moves) <= room).all():
+                products = (16 * self._by_values(moves / 2) - self._by_values(moves)) / 3
+                changes = products @ self._dual(moves)
+            else:
+                for row, move in enumerate(moves):
+                    moves[row], changes[row] = (8 * self._across(move / 2) - self._across(move)) / 6
+            if not (self._is_finite and np.isfinite(changes).all()):
+                raise ValueError("hess_inv is undefined: fun is not finite on all sides of x")
+            self._conjugate(moves, changes)
+            if (np.abs(np.abs(self._bends) - 1) < 0.3).all():
+                break
+        bends = np.where(np.abs(self._bends) > 1e-12, self._bends, 1e-12)
+        inverse: Array = self._moves.T @ (self._moves / bends[:, None])
+        inverse[self._ignored, self._ignored] = inf
+        return inverse
+
+    def _across(self, move: Array) -> Array:
+        """The move from −move to move, and the gradient's change."""
+        return np.array(self._try(move)) - self._try(-move)
+
+    def _by_values(self, moves: Array) -> Array:
+        """moves·H·movesᵀ. Differences along the axes would drown a weak direction in noise."""
+        problem = self._problem
+
+        def both_sides(move: Array) -> float:
+            sides = map(problem.vectors.from_numpy, (self._x + move, self._x - move))
+            return sum(problem.objective.value(side) - self._value for side in sides)
+
+        products = np.diag([both_sides(move) for move in moves])
+        for i, j in combinations(range(len(moves)), 2):
+            together = both_sides(moves[i] + moves[j]) - products[i, i] - products[j, j]
+            products[i, j] = products[j, i] = together / 2
+        return products
