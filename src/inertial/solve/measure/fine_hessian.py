@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from inertial.solve.measure.hessian import Hessian
+from inertial.solve.measure.hessian import WEAK, Hessian
 from inertial.solve.vectors import Array
 
 MAX_ROUNDS = 5
@@ -24,6 +24,10 @@ class FineHessian(Hessian):
             moves, changes = self._aimed()
             room = np.minimum(self._x - self._lower, self._upper - self._x)
             if self._problem.objective.differences and (2 * np.abs(moves) <= room).all():
+                is_weak = (
+                    np.abs(np.vecdot(moves, changes)) < WEAK * (moves * moves) @ self._diagonal
+                )
+                moves[is_weak] /= 10  # they are long, and values are precise enough for less
                 products = (16 * self._by_values(moves / 2) - self._by_values(moves)) / 3
                 changes = products @ self._dual(moves)
             else:
@@ -41,7 +45,8 @@ class FineHessian(Hessian):
 
     def _across(self, move: Array) -> Array:
         """The move from −move to move, and the gradient's change."""
-        return np.array(self._try(move)) - self._try(-move)
+        across: Array = np.subtract(self._try(move), self._try(-move))
+        return across
 
     def _by_values(self, moves: Array) -> Array:
         """moves·H·movesᵀ. Differences along the axes would drown a weak direction in noise."""

@@ -70,10 +70,11 @@ class _Smooth(Iterator[Iterate]):
             fitting = min(fitting, MOST_STEPS_IN_BOUNDS)
         self.capacity = int(options.maxcor or (FEWEST_STEPS if fitting < AMPLE_STEPS else fitting))
         self.is_long = max(fitting, self.capacity) < AMPLE_STEPS
-        self.options, self.check, self.failures = options, MetricCheck(problem), 0
+        self.options, self.failures = options, 0
         # Few unknowns converge faster than linearly, so four more digits cost about one step.
         self.margin = 1e5 if len(start.x) <= FEW and not problem.objective.differences else 10
         self._start(start)
+        self.check = MetricCheck(problem)
 
     def __next__(self) -> Iterate:
         """Step, and report a point that was evaluated: never one that was only inferred."""
@@ -100,7 +101,7 @@ class _Smooth(Iterator[Iterate]):
         return Iterate(reached, 0.0, self.steepest, None, is_spent)
 
     def _needs_full_memory(self) -> bool:
-        """Without rounding, conjugate gradients would have finished in as many steps as unknowns."""
+        """But for rounding, conjugate gradients would have finished in a step for each unknown."""
         length = len(self.direction)
         if self.options.maxcor or self.box or not self.capacity < length <= MOST_FOR_FULL_MEMORY:
             return False

@@ -18,10 +18,11 @@ LEEWAY = 1.9
 
 
 def steps(problem: Problem, point: Point, options: Options) -> Iterator[Iterate]:
-    check = MetricCheck(problem)
+    check = None
     while True:
         problem.metric = first_metric(problem, point, options)
         problem.curvature = None
+        check = check or MetricCheck(problem)
         yield from _accelerated(problem, point, check)
         point = problem.best
 
