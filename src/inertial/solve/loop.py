@@ -7,7 +7,7 @@ from typing import NamedTuple
 from inertial.solve.options import Options
 from inertial.solve.problem import Iterate, Point, Problem
 from inertial.solve.status import Status, Stop
-from inertial.solve.stopping import Progress, Review, Verdict, explain_stall
+from inertial.solve.stopping import Progress, Review, Tolerance, Verdict, explain_stall
 from inertial.solve.units import FEW
 from inertial.solve.vectors import Vector
 from inertial.solve.watchers import Watchers
@@ -48,7 +48,8 @@ class Run:
         #: The iterate to return. If None, it is the best point seen.
         self._last: Iterate | None = None
         is_superlinear = method.uses_curvature and not problem.has_prox and len(start) <= FEW
-        self._review = Review(problem, options, is_superlinear)
+        self._tolerance = Tolerance(problem, options, is_superlinear)
+        self._review = Review(problem, self._tolerance)
         self._next_review = self._stalls = 0
         self._has_step_tests = options.ftol is not None or options.xtol is not None
         self._previous = first if self._has_step_tests else None
@@ -142,7 +143,7 @@ class Run:
                 if status is Status.ROUNDING_FLOOR:
                     raise Stop(status)
         elif self.options.gtol is None and self.nit >= self._next_review:
-            problem.negligible = self._review.tolerance(point.total)
+            problem.negligible = self._tolerance.gain(point.total)
 
     def _confirm_gtol(self, point: Point) -> None:
         """Finish at `point`, unless it passed only by forward differences, which are too rough."""

@@ -4,9 +4,11 @@ An unknown in small units has a small value and a large derivative. The guess is
 length for each unknown, up to a common factor, which is the square of its unit.
 """
 
+from math import sqrt
+
 import numpy as np
 
-from inertial.solve.vectors import Array, Vector, Vectors
+from inertial.solve.vectors import Vector, Vectors
 
 #: Up to this many unknowns are taken for the parameters of a model, each in a unit of its own.
 FEW = 12
@@ -30,7 +32,8 @@ def own_units(x: Vector, grad: Vector, vectors: Vectors) -> Vector:
     host = Vectors(sizes.dtype, len(sizes))
     effect = usual(sizes * slopes, host) or usual(slopes, host)
     units = np.where(sizes > 0, sizes, np.where(slopes > 0, effect / slopes, 0))
-    return as_metric(np.where(units > 0, units, usual(units, host) or 1), vectors)
+    units = np.where(units > 0, units, usual(units, host) or 1)
+    return as_metric(vectors.from_numpy((units / usual(units, host)).clip(1e-37, 1e37)))
 
 
 def unusual_units(x: Vector, grad: Vector, vectors: Vectors) -> Vector | None:
@@ -43,14 +46,15 @@ def unusual_units(x: Vector, grad: Vector, vectors: Vectors) -> Vector | None:
     is_large = (sizes > UNUSUAL * size) & (slopes < slope / UNUSUAL)
     if not (is_small | is_large).any():
         return None
-    by_value, by_slope = vectors.to_numpy(sizes) / size, slope / vectors.to_numpy(slopes)
-    by_value[by_value == 0] = 1
-    units = np.clip(1, np.minimum(by_value, by_slope), np.maximum(by_value, by_slope))
-    return as_metric(units, vectors)
+    xp = vectors.xp
+    by_value, by_slope = xp.where(sizes > 0, sizes / size, 1.0), slope / slopes
+    nearest = xp.minimum(by_value, by_slope).clip(1, None)  # the one nearer 1, if they agree
+    return as_metric(xp.minimum(nearest, xp.maximum(by_value, by_slope)))
 
 
-def as_metric(units: Array, vectors: Vectors) -> Vector:
-    """The squares of `units`, brought into a range that the vectors can hold."""
-    limit = 1e16 if vectors.empty(0).itemsize == 4 else 1e100
-    middle = np.sqrt(units.min()) * np.sqrt(min(units.max(), 1e300))
-    return vectors.from_numpy(np.clip(units / middle, 1 / limit, limit) ** 2)
+def as_metric(units: Vector) -> Vector:
+    """The squares of `units`, brought into a range that their precision can hold."""
+    limit = 1e16 if units.itemsize == 4 else 1e100
+    middle = sqrt(float(units.min())) * sqrt(float(units.max()))
+    metric: Vector = (units / middle).clip(1 / limit, limit) ** 2
+    return metric

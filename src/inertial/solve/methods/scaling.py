@@ -22,7 +22,7 @@ def first_metric(problem: Problem, start: Point, options: Options) -> Vector | N
     elif problem.metric is not None:
         metric = problem.metric
     elif options.x_scale is not None:
-        metric = as_metric(options.x_scale, vectors)
+        metric = as_metric(problem.typical)
     elif len(start.x) <= FEW and not problem.has_prox:
         metric = own_units(start.x, start.grad, vectors)
     else:
