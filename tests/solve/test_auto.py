@@ -201,6 +201,19 @@ print(inertial.__file__, result.success, round(result.fun, 9))
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+def test_a_quadratic_that_defeats_conjugate_gradients_gets_a_full_memory():
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(150, 150)))[0]
+    curvatures = np.geomspace(1e-8, 1, 150)
+
+    def fun(x):
+        offset = x @ basis - curvatures**-0.5
+        return 1 + offset @ (curvatures * offset) / 2, basis @ (curvatures * offset)
+
+    result = minimize(fun, np.zeros(150), jac=True)
+    assert result.fun == pytest.approx(1, rel=1e-10)
+    assert result.nfev < 3 * 150
+
+
 def unscaled_logistic():
     features, labels = load_breast_cancer(return_X_y=True)
     signed = features * (2 * labels - 1)[:, None]

@@ -135,6 +135,29 @@ def test_a_modulus_beside_an_offset():
     assert_allclose(result.x, [1 / slope, offset], rtol=1e-7)
 
 
+def test_differences_fit_exact_data_along_a_very_narrow_valley():
+    years, truth = np.linspace(1950, 2020, 30), np.array([1e-7, -1e-3, 2, 1e3])
+    seen = np.polyval(truth, years)
+    result = minimize(
+        lambda x: np.sum((np.polyval(x, years) - seen) ** 2), truth * [2, 1, 0.7, 1.5]
+    )
+    assert result.success
+    assert_allclose(result.x, truth, rtol=1e-7)
+
+
+def test_a_valley_that_the_diagonal_hides_is_followed():
+    along = np.random.default_rng(0).normal(size=60)
+    along /= np.linalg.norm(along)
+
+    def fun(x):
+        across, ahead = x - (x @ along) * along - 1 + along.sum() * along, x @ along - 1e6
+        return 1 + (across @ across + 1e-12 * ahead**2) / 2, across + 1e-12 * ahead * along
+
+    result = minimize(fun, np.zeros(60), jac=True)
+    assert result.success
+    assert result.fun == pytest.approx(1, rel=1e-9)
+
+
 def test_atoms_in_si_units():
     def energy(x):
         gaps = (x.reshape(-1, 1, 3) - x.reshape(-1, 3)) / 3.4e-10

@@ -29,11 +29,11 @@ def usual(vector: Vector, vectors: Vectors) -> float:
 def own_units(x: Vector, grad: Vector, vectors: Vectors) -> Vector:
     """Each unknown's size is its unit. One that is 0 gets a unit that makes its effect usual."""
     sizes, slopes = np.abs(vectors.to_numpy(x)), np.abs(vectors.to_numpy(grad))
-    host = Vectors(sizes.dtype, len(sizes))
-    effect = usual(sizes * slopes, host) or usual(slopes, host)
+    on_cpu = Vectors(sizes.dtype, len(sizes))
+    effect = usual(sizes * slopes, on_cpu) or usual(slopes, on_cpu)
     units = np.where(sizes > 0, sizes, np.where(slopes > 0, effect / slopes, 0))
-    units = np.where(units > 0, units, usual(units, host) or 1)
-    return as_metric(vectors.from_numpy((units / usual(units, host)).clip(1e-37, 1e37)))
+    units = np.where(units > 0, units, usual(units, on_cpu) or 1)
+    return as_metric(vectors.from_numpy((units / usual(units, on_cpu)).clip(1e-37, 1e37)))
 
 
 def unusual_units(x: Vector, grad: Vector, vectors: Vectors) -> Vector | None:

@@ -1,4 +1,4 @@
-"""The Hessian to several digits, for its inverse."""
+"""The Hessian to several digits: for its inverse, and where finite differences are too noisy."""
 
 from itertools import combinations
 from math import inf
@@ -20,10 +20,34 @@ class FineHessian(Hessian):
 
     def inverse(self) -> Array:
         """H⁻¹, with zeros for the unknowns that are held and inf for those that `fun` ignores."""
+        self._refine()
+        if not self._is_finite:
+            raise ValueError("hess_inv is undefined: fun is not finite on all sides of x")
+        bends = np.where(np.abs(self._bends) > 1e-12, self._bends, 1e-12)
+        inverse: Array = self._moves.T @ (self._moves / bends[:, None])
+        inverse[self._ignored, self._ignored] = inf
+        return inverse
+
+    def do_without_differences(self) -> None:
+        """Take the slopes too from values along the moves, and try the Newton step they give.
+
+        Where the value all but vanishes, differences along the axes drown a weak direction's slope
+        in noise, so neither they nor a method that steps by them can be trusted.
+        """
+        if not self._has_room(self._aimed()[0]):
+            return
+        self._refine()
+        moves, changes = self._aimed()
+        slopes = np.array([self._rise(move) - self._rise(-move) for move in moves]) / 2
+        if self._is_finite and np.isfinite(slopes).all():
+            self._residual = slopes @ self._dual(moves)
+            bends = np.vecdot(moves, changes)
+            self._try(-np.where(np.abs(slopes) < bends, slopes / bends, 0) @ moves)
+
+    def _refine(self) -> None:
         for _ in range(MAX_ROUNDS):
             moves, changes = self._aimed()
-            room = np.minimum(self._x - self._lower, self._upper - self._x)
-            if self._problem.objective.differences and (2 * np.abs(moves) <= room).all():
+            if self._problem.objective.differences and self._has_room(moves):
                 is_weak = (
                     np.abs(np.vecdot(moves, changes)) < WEAK * (moves * moves) @ self._diagonal
                 )
@@ -33,15 +57,21 @@ class FineHessian(Hessian):
             else:
                 for row, move in enumerate(moves):
                     moves[row], changes[row] = (8 * self._across(move / 2) - self._across(move)) / 6
-            if not (self._is_finite and np.isfinite(changes).all()):
-                raise ValueError("hess_inv is undefined: fun is not finite on all sides of x")
+            if not np.isfinite(changes).all():
+                self._is_finite = False
+                return
             self._conjugate(moves, changes)
             if (np.abs(np.abs(self._bends) - 1) < 0.3).all():
                 break
-        bends = np.where(np.abs(self._bends) > 1e-12, self._bends, 1e-12)
-        inverse: Array = self._moves.T @ (self._moves / bends[:, None])
-        inverse[self._ignored, self._ignored] = inf
-        return inverse
+
+    def _has_room(self, moves: Array) -> bool:
+        room = np.minimum(self._x - self._lower, self._upper - self._x)
+        return bool((2 * np.abs(moves) <= room).all())
+
+    def _rise(self, move: Array) -> float:
+        """The change of value over `move`."""
+        near = self._problem.penalty.clip(self._problem.vectors.from_numpy(self._x + move))
+        return self._problem.objective.value(near) - self._value
 
     def _across(self, move: Array) -> Array:
         """The move from −move to move, and the gradient's change."""
@@ -50,11 +80,9 @@ class FineHessian(Hessian):
 
     def _by_values(self, moves: Array) -> Array:
         """moves·H·movesᵀ. Differences along the axes would drown a weak direction in noise."""
-        problem = self._problem
 
         def both_sides(move: Array) -> float:
-            sides = map(problem.vectors.from_numpy, (self._x + move, self._x - move))
-            return sum(problem.objective.value(side) - self._value for side in sides)
+            return self._rise(move) + self._rise(-move)
 
         products = np.diag([both_sides(move) for move in moves])
         for i, j in combinations(range(len(moves)), 2):

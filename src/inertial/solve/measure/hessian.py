@@ -45,6 +45,7 @@ class Hessian:
         self._ignored: list[int] = []  # those that do not affect it at all
         self._diagonal, self._units = np.zeros((2, len(self._x)))
         self._conjugate(*self._measure_axes())
+        self.has_weak_direction = bool((np.abs(self._bends) < WEAK).any())
         for _ in range(MAX_REPEATS):
             if not self._measure_again(np.abs(self._bends) < WEAK):
                 break

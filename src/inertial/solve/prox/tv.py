@@ -59,7 +59,7 @@ class TV(Operator):
 class _BoundTV(Penalty):
     needs_step, is_elementwise = True, False
     #: Its last digits come slowly.
-    accuracy, inexactness = 1e-9, 1e-6
+    accuracy, inexactness = 1e-8, 1e-6
 
     def __init__(self, tv: TV, unknowns: Unknowns, box: Box | None) -> None:
         from inertial.solve.prox.tv_dual import Dual  # loads Numba

@@ -8,7 +8,7 @@ from math import inf, sqrt
 
 import numpy as np
 
-from inertial.solve.measure import Hessian, measure_diagonal, measure_noise
+from inertial.solve.measure import FineHessian, Hessian, measure_diagonal, measure_noise
 from inertial.solve.problem import Curvature, Point, Problem
 from inertial.solve.stopping.tolerance import FTOL, Tolerance
 from inertial.solve.units import FEW
@@ -105,8 +105,18 @@ class Review:
         problem.curvature = hessian = None
         curvature: Curvature | None
         if len(x) <= min(affordable, MOST_FOR_HESSIAN) and problem.penalty.is_elementwise:
-            hessian = Hessian(problem, point)
+            hessian = FineHessian(problem, point)
             curvature = hessian.curvature()
+            effect = problem.vectors.dot(curvature.diagonal * x, x)
+            is_vanishing = abs(point.fun) < problem.unknowns.eps * effect
+            if (
+                problem.objective.differences
+                and is_vanishing
+                and hessian.has_weak_direction
+                and not problem.has_prox
+            ):
+                hessian.do_without_differences()
+                curvature = hessian.curvature()
         else:
             curvature = measure_diagonal(problem, point, step, self._tolerance.gain(point.total))
         if curvature is None or not curvature.gain < inf:
