@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint bench
 
 demo: .venv/demo.stamp
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/photograph.py
 
 test: .venv/dev.stamp
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile

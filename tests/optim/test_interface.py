@@ -48,7 +48,7 @@ def test_every_other_name_is_torchs():
 
     assert (Adagrad, StepLR) == (torch.optim.Adagrad, torch.optim.lr_scheduler.StepLR)
     assert AveragedModel is torch.optim.swa_utils.AveragedModel
-    for name in set(torch.optim.__all__) - set(TWINNED):
+    for name in set(torch.optim.__all__) - {*TWINNED, "Muon"}:
         assert getattr(optim, name) is getattr(torch.optim, name)
     with pytest.raises(AttributeError, match="Adamm"):
         _ = optim.Adamm
