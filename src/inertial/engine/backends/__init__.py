@@ -11,15 +11,8 @@ from inertial.engine.backends.choice import (
     refuse_if_asked,
 )
 from inertial.engine.backends.fallback import TwinSweep, convert
-from inertial.engine.backends.sweep import (
-    Addresses,
-    Job,
-    Share,
-    Sweep,
-    Workspace,
-    clip_factor,
-    is_capturing,
-)
+from inertial.engine.backends.queueing import is_capturing, refuse_capture
+from inertial.engine.backends.sweep import Addresses, Job, Share, Sweep, Workspace, clip_factor
 
 __all__ = [
     "Addresses",
@@ -35,5 +28,6 @@ __all__ = [
     "clip_factor",
     "convert",
     "is_capturing",
+    "refuse_capture",
     "refuse_if_asked",
 ]

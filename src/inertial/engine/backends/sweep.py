@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inertial.engine.backends.queueing import Keeper
 from inertial.engine.params import Grads, States, Task
 from inertial.engine.tracing import GroupOptions, Stage
 
@@ -53,6 +54,7 @@ class Workspace:
         is_remote: The cells are on a GPU, so the CPU would have to wait to read them.
         totals: The cells for global sums. The first is the clipping factor.
         sums: The cells for tensor sums, with a row for each slot.
+        keeper: Is told of all memory on the GPU that a sweep holds from step to step.
         on_start: What backends need done once in each step, before their first sweep.
     """
 
@@ -65,11 +67,15 @@ class Workspace:
         sums: int,
     ) -> None:
         self.options, self.addresses, self.is_remote = options, addresses, like.is_cuda
-        self.on_start: dict[type, Callable[[], None]] = {}
-        device = like.device if self.is_remote else "cpu"
+        device = like.device if self.is_remote else torch.device("cpu")
         with torch.inference_mode(False):
             self.totals = torch.ones(max(1, totals), dtype=torch.float64, device=device)
             self.sums = self.totals.new_zeros(len(addresses.grads), sums)
+        self.keeper = Keeper(device)
+        self.keeper.add(self.totals, self.sums)
+        self.on_start: dict[type, Callable[[], None]] = {}
+        if self.is_remote:
+            self.on_start[Keeper] = self.keeper
         self._sums_per_slot = sums
         self._near_totals = None if self.is_remote else self.totals.numpy()
 
@@ -130,8 +136,3 @@ def clip_factor(norm: Number, limit: float | Tensor) -> Number:
     if isinstance(norm, Tensor):
         return torch.where(norm < math.inf, (limit / (norm + 1e-6)).clamp(max=1.0), math.nan)
     return min(1.0, float(limit) / (norm + 1e-6)) if norm < math.inf else math.nan
-
-
-def is_capturing() -> bool:
-    """Whether work is being recorded in a CUDA graph, rather than done."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inertial.engine.backends import Job, Sweep
+from inertial.engine.backends import Job, Sweep, refuse_capture
 from inertial.engine.params import Grads, States, Task
 from inertial.engine.step.dealing import Dealer, dealer_for
 from inertial.engine.step.schedule import Schedule, WorkspaceOf
@@ -32,13 +32,11 @@ class Stacks:
 
     def __init__(self, workspace_of: WorkspaceOf, replicas: Any, weight_count: int) -> None:
         """`replicas` is the process group, if any, whose ranks all have these same tasks."""
-        self._workspace_of, self._replicas, self._weight_count = (
-            workspace_of,
-            replicas,
-            weight_count,
-        )
+        self._workspace_of, self._replicas = workspace_of, replicas
+        self._weight_count = weight_count
         self._members: dict[int, Member] = {}
         self._batches: list[_Batch] = []
+        self._batched: list[int] = []  # the slots that are in them
         self._rooms: dict[Hashable, Tensor] = {}  # scratch memory, which all batches share
 
     def add(self, kind: type[Sweep], task: Task) -> None:
@@ -46,18 +44,21 @@ class Stacks:
 
     def arrange(self, grads: Grads) -> None:
         """Make batches of the parameters that have a gradient. Every rank makes the same."""
+        slots = [slot for slot in sorted(self._members) if grads[slot] is not None]
+        if slots == self._batched:
+            return
+        refuse_capture()
         alike: dict[tuple[Dealer, Hashable], list[Member]] = defaultdict(list)
-        for slot, (kind, task) in sorted(self._members.items()):
-            if grads[slot] is not None:
-                functions = tuple((x.turn, x.functions) for x in task.program.stages if x.functions)
-                dealer = dealer_for(task.geometry.param, self._replicas)
-                alike[dealer, (functions, _rooms_for(task))].append((kind, task))
+        for kind, task in map(self._members.__getitem__, slots):
+            functions = tuple((x.turn, x.functions) for x in task.program.stages if x.functions)
+            dealer = dealer_for(task.geometry.param, self._replicas)
+            alike[dealer, (functions, _rooms_for(task))].append((kind, task))
         portions = [
             (portion, dealer)
             for (dealer, _), members in alike.items()
             for portion in self._portions(members, dealer)
         ]
-        self._batches = []
+        self._batches, self._batched = [], slots
         for members, _ in portions:
             size = sum(task.geometry.local.numel() for _, task in members)
             for key in _rooms_for(members[0][1]):
@@ -111,6 +112,7 @@ class _Batch:
         self._tasks, self._dealer = [task for _, task in members], dealer
         bounds = [0, *accumulate(task.geometry.local.numel() for task in self._tasks)]
         self._room = [x[: bounds[-1]] for x in room]
+        workspace_of(self._tasks[0].geometry.local).keeper.add(*self._room)
         self._stages = {x.turn: x for x in self._tasks[0].program.stages if x.functions}
         jobs = []
         for (kind, task), start, stop in zip(members, bounds, bounds[1:], strict=False):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from inertial.engine.backends import Share, clip_factor, is_capturing
+from inertial.engine.backends import Share, clip_factor, is_capturing, refuse_capture
 from inertial.engine.formats import FLOAT32
 from inertial.engine.params import (
     DTensor,
@@ -73,7 +73,7 @@ class Stepper:
         if findings or not plan:
             self._plan = None  # an interrupt must not leave half a change trusted
             if findings & (CHANGED | ARRIVED):
-                _refuse_capture()
+                refuse_capture()
             if not (plan and plan.adapt(findings, grads, states)):
                 plan = None  # its tables go before the next one's are made
                 plan, findings = self._make_plan(groups, lists, grads, states, gradients), CHANGED
@@ -108,7 +108,7 @@ class Stepper:
         states: States,
         gradients: str | None,
     ) -> Plan:
-        _refuse_capture()
+        refuse_capture()
         is_plain = world_size() > 1 and DTensor not in map(type, _flatten(members))
         replicas = dist.group.WORLD if is_plain and gradients == "replicated" else None
         plan = Plan(self._algorithm, groups, members, self._propose, replicas)
@@ -186,15 +186,6 @@ def advance_groups(algorithm: Algorithm, groups: list[Group]) -> None:
         options = GroupOptions(group, algorithm)
         if advance := build(options.rule, options.signature, FLOAT32).advance:
             advance_group(advance, options, [])
-
-
-def _refuse_capture() -> None:
-    """What a step sets up would be recorded, not done, and then done again at each replay."""
-    if is_capturing():
-        raise RuntimeError(
-            "a step cannot be set up while a CUDA graph is being captured. Take a step first, and "
-            "another after loading a checkpoint or changing the groups"
-        )
 
 
 def _shrunk_squares(plan: Plan, grads: Grads) -> Shares:

@@ -151,6 +151,7 @@ class Joined:
 
     Attributes:
         lengths: The number of elements in each.
+        memory: The tensors that it holds on their device.
     """
 
     def __init__(
@@ -180,6 +181,7 @@ class Joined:
             if op.scope == Scope.ELEMENT:
                 parts = map(Geometry.within, geometries, parts)
             self._parts[key[0]] = list(parts)
+        self.memory = [self._rows, self._starts, *self._streams.values()]
         names = {(op.name, op.detail[0]) for op in kernel.update if op.name in ("load", "store")}
         self._read = [name for name in self._parts if ("load", name) in names]
         self._written = [name for name in self._parts if ("store", name) in names]

@@ -20,6 +20,7 @@ from inertial.engine.backends.fallback.pieces import (
     sizes_for,
     sweep_slices,
 )
+from inertial.engine.backends.queueing import refuse_capture
 from inertial.engine.backends.sweep import Job, Share, Sweep, Workspace
 from inertial.engine.params import Grads, States, has_float64, is_ordinary
 from inertial.engine.tracing import (
@@ -61,6 +62,7 @@ class InterpretedSweep(Sweep):
         return sum(shares[1:], shares[0]) if turn.cut is Cut.GLOBAL_SUM else []
 
     def _make_batches(self, grads: Grads, states: States) -> list["_Batch"]:
+        refuse_capture()
         alike: dict[Hashable, list[Job]] = defaultdict(list)
         for job in self._active:  # tasks that share memory go one by one, in order
             alike[job.task if job.task.shares_memory else (job.stage, job.task.options)].append(job)
@@ -108,6 +110,8 @@ class _Batch:
         self._device = workspace.totals.device
         self._fields = field_values([job.task.geometry for job in self._jobs], self._device)
         self._slots = integers([job.task.slot for job in self._jobs], self._device)
+        joined_memory = (tensor for joined in self._joined for tensor in joined.memory)
+        workspace.keeper.add(self._slots, *self._fields.values(), *joined_memory)
 
     def run(self, grads: Grads, states: States) -> Tensor | None:
         stage, workspace = self._stage, self._workspace

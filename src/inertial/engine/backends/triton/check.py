@@ -12,14 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inertial.engine.backends.fallback import InterpretedSweep
-from inertial.engine.backends.sweep import (
-    Addresses,
-    Job,
-    Sweep,
-    Workspace,
-    clip_factor,
-    is_capturing,
-)
+from inertial.engine.backends.queueing import refuse_capture
+from inertial.engine.backends.sweep import Addresses, Job, Sweep, Workspace, clip_factor
 from inertial.engine.backends.triton.source import Source, print_prepare, print_sweep
 from inertial.engine.backends.triton.sweep import TritonSweep, compiler
 from inertial.engine.params import Geometry, Task
@@ -60,10 +54,7 @@ def triton_obstacle(program: Program, options: GroupOptions, device: torch.devic
     for stage in filter(None, (*program.stages, program.idle)):
         key = print_prepare(stage), print_sweep(stage), device
         if key not in _verdicts:
-            if is_capturing():
-                raise RuntimeError(
-                    "a kernel cannot be checked while a CUDA graph is being captured"
-                )
+            refuse_capture()
             _verdicts[key] = _try(program, stage, options, device)
         if _verdicts[key]:
             return _verdicts[key]

@@ -39,8 +39,6 @@ class TritonSweep(Sweep):
     def add(self, jobs: list[Job]) -> None:
         self._inbox = inbox = Inbox.of(self.workspace, jobs[0].task.geometry.local.device)
         for job in jobs:
-            for scratch in job.scratch.values():
-                inbox.keep(scratch)
             row = table.make_row(job, self.workspace)
             row[GRAD], row[WEIGHT], row[OPTIONS_AT] = inbox.addresses(job.task)
             row.append(table.units(job.stage.kernel, row))

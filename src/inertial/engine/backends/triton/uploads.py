@@ -1,4 +1,4 @@
-"""The Triton backend's own memory: how it reaches a GPU, and how long it must live there.
+"""How the Triton backend's tables, addresses and options reach a GPU.
 
 The CPU runs ahead of the GPU. So it never writes what a queued step may still read: an upload
 leaves from a pinned buffer whose last copy has run, and the stream puts it after the kernels of the
@@ -8,7 +8,6 @@ step before.
 from collections import deque
 from contextlib import AbstractContextManager
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -16,12 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inertial.engine import private
-from inertial.engine.backends.sweep import Workspace, is_capturing
+from inertial.engine.backends.queueing import is_capturing, keep_for_graphs
+from inertial.engine.backends.sweep import Workspace
 from inertial.engine.params import Task
 from inertial.engine.tracing import GroupOptions
-
-# A CUDA graph holds bare addresses and may outlive its plan, with no word of when it goes.
-_captured: dict[int, Tensor] = {}
 
 
 class Inbox:
@@ -29,9 +26,7 @@ class Inbox:
 
     def __init__(self, workspace: Workspace, device: torch.device) -> None:
         self.device, self._is_cuda = device, device.type == "cuda"
-        self._tables: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._tables.update({id(x): x for x in (workspace.totals, workspace.sums)})
-        self._stream: object = None  # the last one that the tables were used on
+        self._keeper = workspace.keeper
         self._slots, self._parts = len(workspace.addresses.grads), [*workspace.addresses]
         self._starts: dict[GroupOptions, int] = {}
         for options in workspace.options:
@@ -60,15 +55,11 @@ class Inbox:
             source = torch.from_numpy(values)
             table = torch.empty(source.shape, dtype=source.dtype, device=self.device)
             table.copy_(source.pin_memory() if self._is_cuda else source, non_blocking=True)
-        self._tables[id(table)], self._stream = table, None
+        self._keeper.add(table)
         return table
 
-    def keep(self, scratch: Tensor) -> None:
-        """Treat other memory that kernels reach by address as one of the tables."""
-        self._tables[id(scratch)], self._stream = scratch, None
-
     def addresses(self, task: Task) -> tuple[int, int, int]:
-        """Of the cells that hold its gradient's and its weight's address, and of its options."""
+        """Where the device finds its gradient's address, its weight's address and its options."""
         words = task.slot, self._slots + task.slot, self._starts[task.options]
         grad, weight, options = (self._words.data_ptr() + 8 * word for word in words)
         return grad, weight, options
@@ -79,7 +70,6 @@ class Inbox:
     def __call__(self) -> None:
         with self.current_device():
             capturing = is_capturing()
-            self._keep_tables(capturing)
             self._in_graph |= capturing
             words = b"".join(self._parts)  # type: ignore[arg-type]
             if self._in_graph or words != self._delivered:
@@ -92,15 +82,6 @@ class Inbox:
                     values.append(value.detach().reshape(()))
             if cells:
                 private.need("foreach_copy", "an option that is on the GPU")(cells, values)
-
-    def _keep_tables(self, capturing: bool) -> None:
-        """Stop their memory from being reused before the work about to be queued is done."""
-        if capturing:
-            _captured.update(self._tables)
-        elif self._is_cuda and (stream := torch.cuda.current_stream()) != self._stream:
-            self._stream = stream
-            for table in self._tables.values():
-                table.record_stream(stream)
 
 
 class Staging:
@@ -116,7 +97,7 @@ class Staging:
         event = None
         if capturing:  # each replay copies from it again
             buffer, self._spare = self._allocate() if self._spare is None else self._spare, None
-            _captured[id(buffer)] = buffer
+            keep_for_graphs(buffer)
         elif self._used and self._used[0][1].query():
             buffer, event = self._used.popleft()
         else:
