@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from inertial import optim
 from inertial.engine.backends.fallback import twins
 from inertial.engine.backends.triton import check
+from inertial.engine.step import ranks
 from tests.engine.gpu.pretender import Pretender, pretenders, ways
 from tests.optim.cases import (
     ADAMW,
@@ -182,8 +184,9 @@ class Launches(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in tensors):
             self.count += not function.is_view
-            copies = any(word in str(function) for word in ("copy", "where", "stack"))
-            assert not any(x.is_cpu and (copies or x.dim()) for x in tensors), function
+            # These would wait for a number on the CPU, or take its reciprocal.
+            strict = any(word in str(function) for word in ("copy", "where", "stack", "div"))
+            assert not any(x.is_cpu and (strict or x.dim()) for x in tensors), function
         return result
 
 
@@ -206,6 +209,22 @@ def test_the_interpreter_never_waits_and_tensors_share_launches(mode):
         return optim.NAdam(params, capturable=True, ema_decay=0.9, max_grad_norm=1, **mode.options)
 
     assert launches_on_meta(make, 2, mode.dtype) == launches_on_meta(make, 20, mode.dtype) > 0
+
+
+def test_the_interpreter_divides_on_the_device():
+    assert launches_on_meta(partial(optim.AdEMAMix, alpha_warmup=49), 2, torch.float32) > 0
+
+
+def test_partitioned_gradients_are_summed_on_the_weights_own_card(monkeypatch):
+    """NCCL refuses two ranks on one card, and a script need not make its own the current one."""
+    devices = []
+    monkeypatch.setattr(dist, "all_reduce", lambda total, group: devices.append(total.device.type))
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    launches_on_meta(
+        partial(optim.Lion, max_grad_norm=1, gradients="partitioned"), 2, torch.float32
+    )
+    assert devices == ["meta", "meta"]
 
 
 def test_counts_on_the_host_make_no_device_wait_either():

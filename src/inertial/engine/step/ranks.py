@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from inertial.engine.backends import Share, Workspace
-from inertial.engine.params import Sharding, world_size
+from inertial.engine.params import Sharding, sharding_of, world_size
 
 GRADIENTS = ("replicated", "partitioned")
 
@@ -34,10 +34,8 @@ class Reducer:
         peers: The ranks among which "partitioned" gradients are split, if not all of them.
     """
 
-    def __init__(
-        self, shardings: list[Sharding | None], gradients: str | None, peers: Any = None
-    ) -> None:
-        self._sums = _plan_sums(shardings, gradients, peers) if world_size() > 1 else []
+    def __init__(self, params: list[Tensor], gradients: str | None, peers: Any = None) -> None:
+        self._sums = _plan_sums(params, gradients, peers) if world_size() > 1 else []
         self.is_local = not self._sums
         # Otherwise only some ranks may look at the total, and none may ask for a second one.
         self.all_ranks_read = all(each.device.type == "cpu" for each in self._sums)
@@ -73,7 +71,8 @@ class Reducer:
         return own + [_all_reduce(each, shares, count) for each in self._sums]
 
 
-def _plan_sums(shardings: list[Sharding | None], gradients: str | None, peers: Any) -> list[_Sum]:
+def _plan_sums(params: list[Tensor], gradients: str | None, peers: Any) -> list[_Sum]:
+    shardings = list(dict.fromkeys(map(sharding_of, params)))
     sharded = [sharding for sharding in shardings if sharding]
     all_sharded = bool(sharded) and None not in shardings
     meshes = list(dict.fromkeys(sharding.mesh for sharding in sharded))
@@ -95,7 +94,9 @@ def _plan_sums(shardings: list[Sharding | None], gradients: str | None, peers: A
     device = torch.device(meshes[0].device_type if meshes else "cpu")
     if gradients == "partitioned":
         if not meshes and "gloo" not in dist.get_backend_config(peers):
-            device = torch.accelerator.current_accelerator() or device
+            # The weights' card comes first: a script may leave card 0 current on every rank.
+            cards = (param.device for param in params if not param.is_cpu)
+            device = next(cards, None) or torch.accelerator.current_accelerator() or device
         weights = {at: at.shards / at.mesh.size() if at else 1.0 for at in shardings}
         return [_Sum([peers], device, weights)]
     if spans_world:

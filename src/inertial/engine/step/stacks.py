@@ -129,11 +129,10 @@ class _Batch:
             sweeps.run(grads, states)
             if stage := self._stages.get(turn):
                 for slot, function in zip(stage.slots, stage.functions, strict=True):
-                    room = self._room[slot]
                     with (
                         torch.no_grad(),
-                        torch.autocast(room.device.type, enabled=False),
-                        self._dealer.dealt(self._tasks, room) as (tasks, values),
+                        self._dealer.dealt(self._tasks, self._room[slot]) as (tasks, values),
+                        torch.autocast(values.device.type, enabled=False),
                     ):
                         _apply(function, tasks, values)
 

@@ -119,8 +119,7 @@ class Stepper:
             )
         plan.start(grads, states)
         if plan.global_slots:
-            shardings = dict.fromkeys(map(sharding_of, plan.params) if world_size() > 1 else ())
-            self._reducer = Reducer(list(shardings), gradients, self.peers)
+            self._reducer = Reducer(plan.params, gradients, self.peers)
         self._gradients, self._clips = gradients, CLIPPING in plan.global_slots
         self._advances = self._only is None and any(x.advance for x in plan.outlines)
         return plan

@@ -116,10 +116,10 @@ class GroupOptions:
         """The group's own values, for a function that is not traced."""
         return SimpleNamespace(**dict(zip(self._names, self._values, strict=True)))
 
-    def as_tensor(self, slot: int) -> torch.Tensor:
-        """One number as a float64 tensor, wherever its value lives."""
-        if slot in self.on_device:
-            return self.on_device[slot].detach().reshape(()).double()
+    def as_tensor(self, slot: int, device: torch.device) -> torch.Tensor:
+        """One number as a float64 tensor: on the CPU if it lives there, or else on `device`."""
+        if slot in self.on_device:  # moved first, since its own device may have no float64
+            return self.on_device[slot].detach().reshape(()).to(device).double()
         return self._number_tensors[slot]
 
     @cached_property

@@ -39,6 +39,11 @@ def _flush(value: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.hardshrink(value, torch.finfo(value.dtype).tiny, out=out)
 
 
+def _divide(*args: Tensor, out: Tensor | None = None) -> Tensor:
+    """Given a divisor on the CPU, CUDA would multiply by its reciprocal, which rounds otherwise."""
+    return torch.div(*_together(args), out=out)
+
+
 def _sqrt(value: Tensor, out: Tensor | None = None) -> Tensor:
     """torch's CPU root can be one unit off. NumPy's is exact, so the backends agree to the bit."""
     if type(value) is not Tensor or not value.is_cpu:
@@ -50,7 +55,7 @@ def _sqrt(value: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _power(*args: Tensor) -> Tensor:
-    """Likewise: torch's CPU power of many numbers can differ from its power of one."""
+    """NumPy's too: torch's CPU power of many numbers can differ from its power of one."""
     if not all(x.is_cpu for x in args):
         return torch.pow(*_together(args))
     if not any(x.dim() for x in args):
@@ -90,11 +95,11 @@ def _widen(value: Tensor, shape: tuple[int, int]) -> Tensor:
 
 # These take `out=`.
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "abs")},
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "abs")},
     **{name: getattr(torch, name) for name in ("lt", "le", "eq", "ne")},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
     **{"shl": torch.bitwise_left_shift, "shr": torch.bitwise_right_shift},
-    **{"sqrt": _sqrt, "flush": _flush, "where": _where},
+    **{"div": _divide, "sqrt": _sqrt, "flush": _flush, "where": _where},
 }
 
 

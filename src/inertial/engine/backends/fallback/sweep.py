@@ -160,8 +160,7 @@ class _Batch:
             return self._fields[op.detail]
         name, slot = op.detail
         if name == OPTIONS:
-            option = self._options.as_tensor(slot)
-            return option if option.is_cpu else option.to(self._device)
+            return self._options.as_tensor(slot, self._device)
         if name == TOTALS:
             return self._workspace.totals[slot]
         if name == SUMS:

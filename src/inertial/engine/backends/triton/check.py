@@ -117,7 +117,7 @@ def _outcome(
             sweep.clip(tally)
         else:
             tally[0] = share[0].sqrt()
-            limit = options.as_tensor(options.slot_of("max_grad_norm"))
+            limit = options.numbers[options.slot_of("max_grad_norm")].item()
             workspace.totals[CLIP_SLOT] = clip_factor(tally[0], limit)
     memory |= {"sum": share, SUMS: workspace.sums, TOTALS: workspace.totals}
     return {name: values.cpu() for name, values in memory.items()}
