@@ -19,12 +19,19 @@ from inertial.engine import native, private
 from inertial.engine.native import call, compile_function, helper, python_api, scratch, words
 from inertial.engine.params import DTensor
 
-# What a check can find: that the plan is void; that a weight has a new address, or a gradient lies
-# where one was; that a parameter has its first gradient; that others have gradients than last time.
-CHANGED, MOVED, ARRIVED, PRESENCE = 1, 2, 4, 8
-# A slot's flags: its task trains; it runs even without a gradient; it is a parameter listed again;
-# its fingerprints are yet to be taken; its gradient has no plain memory.
-TRAINS, IDLES, REPEATED, FRESH, OPAQUE = 1, 2, 4, 8, 16
+# What a check can find, as bits.
+CHANGED = 1  # the plan no longer holds
+MOVED = 2  # a weight has a new address, or a gradient lies where a weight or its state was
+ARRIVED = 4  # a parameter has its first gradient
+PRESENCE = 8  # other parameters have gradients than in the last step
+
+# A slot's flags.
+TRAINS = 1  # it has a task that takes a gradient
+IDLES = 2  # its task runs even without one
+REPEATED = 4  # its parameter has an earlier slot too
+FRESH = 8  # its fingerprints are to be taken, not compared
+OPAQUE = 16  # its gradient has no plain memory
+
 # A slot's row. NAMES is the address of a tuple of the state's keys that matter.
 PARAM, FLAGS, NAMES, GRAD_BYTES, GRAD_PRINT, STATE_PRINT, ROW = range(7)
 # The header of a call: the findings so far, the slots to check, `WrittenMemory`, the
@@ -117,7 +124,11 @@ def _describe(header_address: int, thing: int, flags: int, pins: int, answer: in
 
 @helper
 def _examine(header_address: int, grad: int, address: int, size: int, itemsize: int) -> int:
-    """For a gradient at a new address: `is_ordinary`, `fits_storage`, and that nothing overlaps."""
+    """The finding for a gradient at a new address.
+
+    It is CHANGED unless the gradient `is_ordinary` and `fits_storage`, and MOVED if it overlaps
+    memory that the step writes.
+    """
     if address <= 1:
         return CHANGED
     storage = call(_CALL, (_STORAGE_OF, grad))
@@ -137,29 +148,28 @@ def _examine(header_address: int, grad: int, address: int, size: int, itemsize: 
 
 
 def _check(address: int, params: int, grads: int, states: int, pins: int) -> None:
+    """Compare each slot's tensors with its row, add the findings to the header at `address`, and
+    write down where its gradient and weight are. The other arguments are Python objects' ids."""
     header, answer, cursor = words(address), scratch(), scratch()
-    grad_addresses, weight_addresses = (
-        words(header[GRAD_ADDRESSES]),
-        words(header[WEIGHT_ADDRESSES]),
-    )
+    grad_addresses = words(header[GRAD_ADDRESSES])
+    weight_addresses = words(header[WEIGHT_ADDRESSES])
     words(cursor)[0] = 0
     for visit in range(header[SLOT_COUNT]):
         slot = words(header[SLOTS])[visit]
         row = words(header[ROWS] + 8 * ROW * slot)
-        param, grad, flags = (
-            call(_LIST_ITEM, (params, slot)),
-            call(_LIST_ITEM, (grads, slot)),
-            row[FLAGS],
-        )
-        has_grad = grad != _NONE and not flags & REPEATED
+        param, grad = call(_LIST_ITEM, (params, slot)), call(_LIST_ITEM, (grads, slot))
+        flags = row[FLAGS]
         if param != row[PARAM]:
             header[FOUND] |= CHANGED
+
+        # The gradient may come, go and move, but must keep its layout.
+        has_grad = grad != _NONE and not flags & REPEATED
         if has_grad != (grad_addresses[slot] != 0):
             header[FOUND] |= PRESENCE
         if not has_grad:
             grad_addresses[slot] = 0
         elif not flags & TRAINS:
-            grad_addresses[slot] = 1
+            grad_addresses[slot] = 1  # there is one; the new task will say where
             header[FOUND] |= ARRIVED
         else:
             words(answer)[0] = 0
@@ -172,22 +182,23 @@ def _check(address: int, params: int, grads: int, states: int, pins: int) -> Non
                 header[FOUND] |= _examine(address, grad, found, row[GRAD_BYTES], words(answer)[1])
             grad_addresses[slot] = found
         if not (flags & IDLES or (has_grad and flags & TRAINS)):
-            continue
+            continue  # this step leaves it alone
         if header[FOUND] & CHANGED:
             return
 
-        # States are usually in the parameters' order, and hashing a tensor is slow.
+        # Find its state. Hashing a tensor is slow, and states are usually in the parameters' order,
+        # so try the dict's next item first. `cursor` holds the place in it, a key and its value.
         position = words(cursor)[0]
-        if (
-            call(_NEXT_ITEM, (states, cursor, cursor + 8, cursor + 16)) & 1
-            and words(cursor)[1] == param
-        ):
+        has_next = call(_NEXT_ITEM, (states, cursor, cursor + 8, cursor + 16)) & 1
+        if has_next and words(cursor)[1] == param:
             state = words(cursor)[2]
         else:
             state, words(cursor)[0] = call(_LOOK_UP, (states, param)), position
             if call(_HAS_FAILED, (0,)):
                 header[FOUND] |= CHANGED
                 return
+
+        # One fingerprint covers the state with its addresses, and the weight without: it may move.
         words(answer)[0] = 0
         if state and flags & OPAQUE:  # Python code may run before we are done with it
             call(_APPEND, (pins, state))
