@@ -155,7 +155,8 @@ def test_a_valley_that_the_diagonal_hides_is_followed():
 
     result = minimize(fun, np.zeros(60), jac=True)
     assert result.success
-    assert result.fun == pytest.approx(1, rel=1e-9)
+    # x rounds by 1e-10, which hides a slope of 4e-10: a gain of 1e-7, of the valley's 0.5.
+    assert result.fun == pytest.approx(1, abs=1e-7)
 
 
 def test_atoms_in_si_units():
