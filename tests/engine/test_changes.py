@@ -259,6 +259,15 @@ def test_momentum_cleared_by_hand_starts_again(clear, bits):
     assert_close(params_of(train(ours, 1)), params_of(train(fresh, 1)))
 
 
+def test_state_may_be_widened_while_gradients_are_clipped(target):
+    def run(params, target):
+        optimizer = train(ADAMW.ours(params, target, state_bits=8, max_grad_norm=1.0), 1)
+        optimizer.param_groups[0]["state_bits"] = None
+        return params_of(train(optimizer, 1, 1))
+
+    assert_close(run(make_params(target), target), run(make_params(), None))
+
+
 def test_a_sparse_gradient_with_weight_decay_acts_as_a_dense_one():
     params = make_params()
     give_grads(params, 0)

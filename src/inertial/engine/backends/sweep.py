@@ -28,7 +28,9 @@ class Job(NamedTuple):
     scratch: Mapping[str, Tensor] = MappingProxyType({})
 
     def tensors(self, states: States) -> dict[str, Tensor]:
-        tensors = self.task.tensors(states.get(self.task.geometry.param, {}))
+        """Only those that this stage touches: clipping runs before new state is in place."""
+        state = states.get(self.task.geometry.param, {})
+        tensors = self.task.tensors(state, self.stage.kernel.pointers)
         tensors.update(self.scratch)
         return tensors
 

@@ -46,9 +46,8 @@ class Task:
         program = self.program
         return program.pointers if self.trains or not program.idle else program.idle.kernel.pointers
 
-    def tensors(self, state: State) -> dict[str, Tensor]:
-        """This rank's part of the weight, and of the state that its kernels touch, by name."""
-        names = self.pointers
+    def tensors(self, state: State, names: Collection[str]) -> dict[str, Tensor]:
+        """This rank's part of the weight, and of the state that has one of these names."""
         kept = {key: local(x) for key, x in state.items() if key in names}
         kept["weight"] = self.geometry.local
         return kept

@@ -65,12 +65,15 @@ def propose(
 
 
 def _located(task: Task, choice: Choice, state: State, grad: Tensor | None) -> Proposal:
-    tensors = task.tensors(state) | ({} if grad is None else {"grad": grad})
+    """The proposal, once its task knows where all its tensors lie."""
+    tensors = task.tensors(state, task.pointers) | ({} if grad is None else {"grad": grad})
     task.spans = {name: span for name, x in tensors.items() if (span := span_of(x))}
     return Proposal(task, choice, state)
 
 
 class _Decision(NamedTuple):
+    """What `propose` found, without the tensors, to serve any parameter with the same `_basis`."""
+
     order: tuple[int, ...]
     program: Program
     choice: Choice
