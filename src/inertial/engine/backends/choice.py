@@ -132,6 +132,7 @@ def _warn_once(reason: str) -> None:
 
 
 def _layout_obstacle(geometry: Geometry, grad: Tensor | None, group: Group) -> str | None:
+    """Why no compiled kernel can reach these tensors by their addresses, or None if one can."""
     if group.get("differentiable"):
         return "differentiable=True needs autograd"
     if geometry.local.is_complex():

@@ -27,9 +27,7 @@ def has_float64(device: torch.device) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its values are simply the numbers at its address."""
-    is_zero = private.find(
-        "is_zero_tensor"
-    )  # without it, such a tensor's lack of memory is noticed
+    is_zero = private.find("is_zero_tensor")  # without it, `fits_storage` refuses such a tensor
     return (
         tensor.layout == torch.strided
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

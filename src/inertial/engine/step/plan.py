@@ -31,7 +31,7 @@ from inertial.engine.tracing import FINAL, Algorithm, Cut, Group, GroupOptions, 
 
 
 class Workspaces(dict[torch.device, Workspace]):
-    """One for each device. Call it with a weight for that weight's."""
+    """A workspace for each device. Calling it with a weight gives the one on that device."""
 
     def __init__(
         self, options: list[GroupOptions], addresses: Addresses, outlines: list[Program]
@@ -63,7 +63,7 @@ class Plan:
         replicas: The process group whose ranks all have the same gradients, if there is one.
 
     Attributes:
-        outlines: Each group's program for plain float32, which has the sums that all of its have.
+        outlines: Each group's program for plain float32. Any other format has the same cuts.
         global_slots: The cells for each turn's global sums.
         updated: The tensors that have a gradient in this step.
     """

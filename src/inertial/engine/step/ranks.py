@@ -37,7 +37,8 @@ class Reducer:
     def __init__(self, params: list[Tensor], gradients: str | None, peers: Any = None) -> None:
         self._sums = _plan_sums(params, gradients, peers) if world_size() > 1 else []
         self.is_local = not self._sums
-        # Otherwise only some ranks may look at the total, and none may ask for a second one.
+        # A total that is summed on GPUs may stay there on some ranks. Then the ranks cannot all
+        # see that it overflowed, so none may start a second all-reduce because of that.
         self.all_ranks_read = all(each.device.type == "cpu" for each in self._sums)
 
     def remote_device(self, workspaces: Collection[Workspace]) -> torch.device | None:

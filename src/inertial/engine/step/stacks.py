@@ -74,7 +74,7 @@ class Stacks:
             batch.run(grads, states)
 
     def _portions(self, members: list[Member], dealer: Dealer) -> Iterator[list[Member]]:
-        """Equal shapes side by side, and where ranks share the work, at least one for each."""
+        """Split them into batches that fit the scratch memory, with equal shapes side by side."""
         most = self._weight_count * SCRATCH_SHARE / dealer.memory_factor(TEMPORARIES)
         if members[0][1].geometry.local.is_cpu:
             most = min(most, LARGEST_CPU_BATCH * dealer.ranks)
@@ -93,6 +93,7 @@ class Stacks:
 
 
 def _rooms_for(task: Task) -> tuple[tuple[int, torch.dtype, torch.device], ...]:
+    """The key of the scratch memory for each of its rule's calls of `whole`."""
     geometry, count = task.geometry, task.program.cells_for(Cut.WHOLE)
     return tuple((slot, geometry.compute_dtype, geometry.local.device) for slot in range(count))
 
@@ -102,6 +103,8 @@ def _stack_key(task: Task) -> Hashable:
 
 
 class _Batch:
+    """Parameters that fill the scratch memory together, and the sweeps around `whole`."""
+
     def __init__(
         self,
         members: list[Member],

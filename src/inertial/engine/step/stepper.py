@@ -188,6 +188,7 @@ def advance_groups(algorithm: Algorithm, groups: list[Group]) -> None:
 
 
 def _shrunk_squares(plan: Plan, grads: Grads) -> Shares:
+    """Each gradient's sum of squares, after scaling it by `_SHRINK`."""
     return [
         (
             sharding_of(plan.params[slot]),

@@ -36,6 +36,8 @@ from inertial.engine.tracing import (
 
 
 class InterpretedSweep(Sweep):
+    """Makes its batches at the first run, and again whenever other parameters have gradients."""
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self.jobs: dict[tuple[int, bool], Job] = {}

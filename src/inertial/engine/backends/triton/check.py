@@ -71,6 +71,7 @@ def _import_failure() -> str | None:
 
 
 def _try(program: Program, stage: Stage, options: GroupOptions, device: torch.device) -> str | None:
+    """What went wrong in one stage's trial, or None."""
     # Numbers of our own: with the user's, such as a rate of 0, a wrong kernel might look right.
     options = options.with_numbers(np.linspace(0.3, 0.9, len(options.numbers)))
     expected = _outcome(InterpretedSweep, program, stage, options, _CPU)
@@ -100,10 +101,8 @@ def _outcome(
     for slot, own in enumerate(tensors):
         weight, has_grad = own.pop("weight"), stage.idle == (own is tensors[-1])
         grads.append(own["grad"] if has_grad else None)
-        addresses.grads[slot], addresses.weights[slot] = (
-            has_grad * own.pop("grad").data_ptr(),
-            weight.data_ptr(),
-        )
+        addresses.grads[slot] = has_grad * own.pop("grad").data_ptr()
+        addresses.weights[slot] = weight.data_ptr()
         task = Task(slot, Geometry(weight, weight, (0, 1), first=slot), options, program, True)
         jobs.append(Job(task, stage, own))  # as scratch, its state needs no dict
     sweep = kind(workspace)

@@ -22,7 +22,10 @@ from inertial.engine.tracing import GroupOptions
 
 
 class Inbox:
-    """Brings the device what changes from step to step: addresses and options. Call it to do so."""
+    """Calling it sends the device what changes from step to step, as one array of 64-bit words.
+
+    The gradients' addresses come first, then the weights', and then each group's options.
+    """
 
     def __init__(self, workspace: Workspace, device: torch.device) -> None:
         self.device, self._is_cuda = device, device.type == "cuda"
@@ -89,7 +92,7 @@ class Staging:
 
     def __init__(self, target: Tensor) -> None:
         self._target = target
-        # One is always spare, since a capture may neither ask about events nor allocate.
+        # One is always spare, so that a capture need not ask about events, which it may not.
         self._spare: Tensor | None = self._allocate()
         self._used: deque[tuple[Tensor, Any]] = deque()
 
