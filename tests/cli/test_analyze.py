@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from inertial import cli, theory
-from inertial.solve.examples import PROBLEMS
+from inertial.solve.examples import EXAMPLES
 
 
 def python(*words, **env):
@@ -86,7 +86,7 @@ def test_bad_arguments(inertial, words, cause):
 
 def test_the_help_lists_what_exists():
     assert cli._METHODS == theory.METHODS
-    assert cli._PROBLEMS.split(", ") == list(PROBLEMS)
+    assert cli._PROBLEMS.split(", ") == list(EXAMPLES)
 
 
 def test_analyze_loads_nothing_heavy_and_prints_to_any_terminal():

@@ -1,6 +1,6 @@
 """A GPU does its work after the CPU has queued it, and a CUDA graph does it again much later."""
 
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -37,20 +37,30 @@ class Keeper:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # With no callbacks, in which Python would drop a signal's exception.
+        self._references: list[ref[Tensor]] = []
+        self._last_count = 0
         self._streams: set[torch.Stream] = set()  # those that torch knows to use all the tensors
 
     def add(self, *tensors: Tensor) -> None:
         """Watch over these for as long as their owner holds them."""
-        self._tensors.update({id(tensor): tensor for tensor in tensors})
+        self._references += map(ref, tensors)
+        if len(self._references) > 2 * self._last_count:
+            self._living()
         self._streams.clear()
+
+    def _living(self) -> list[Tensor]:
+        """The tensors that still exist. It forgets the others."""
+        tensors = [x for reference in self._references if (x := reference()) is not None]
+        self._references, self._last_count = list(map(ref, tensors)), len(tensors)
+        return tensors
 
     def __call__(self) -> None:
         if is_capturing():
-            keep_for_graphs(*self._tensors.values())
+            keep_for_graphs(*self._living())
         elif self._device.type == "cuda":
             stream = torch.accelerator.current_stream(self._device)
             if stream not in self._streams:
-                for tensor in self._tensors.values():
+                for tensor in self._living():
                     tensor.record_stream(stream)
                 self._streams.add(stream)
