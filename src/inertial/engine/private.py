@@ -29,6 +29,10 @@ NAMES = {
     "profiler_enabled": "torch:_C._autograd._profiler_enabled",
     "fsdp2_modules": "torch.distributed._composable_state:_module_state_mapping",
     "zero_sync_params": "torch.distributed.optim:ZeroRedundancyOptimizer._sync_params",
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "tree_map": "torch.utils._pytree:tree_map",
+    "grad_hooks": "torch:Tensor._post_accumulate_grad_hooks",
+    "Loss": "torch.nn.modules.loss:_Loss",
 }
 
 

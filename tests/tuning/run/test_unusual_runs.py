@@ -84,7 +84,7 @@ def test_averages_and_skipped_steps_are_as_found(function):
         return deepcopy((*values, optimizer.skipped_steps, optimizer.grad_norm))
 
     model = mlp(nn.BatchNorm1d(6))
-    model.lock = Lock()  # which cannot be copied
+    model[1].lock = Lock()  # which cannot be copied
     optimizer = optim.AdamW(model.parameters(), ema_decay=0.9, max_grad_norm=1.0)
     optimizer.ema_track_buffers(model)
     train(model, lambda m, b: classify(m, b) / 0, labelled(), optimizer, 1)

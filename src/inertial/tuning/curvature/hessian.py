@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from inertial.tuning.curvature.operators import NoHalfPrecision, SameSides
+from inertial.tuning.curvature.operators import NoHalfPrecision, SameSides, intercepting
 from inertial.tuning.run import Objective, RandomState, norm, relative_gap
 
 _Graph: TypeAlias = tuple[Tensor | None, ...]  # a gradient that can be differentiated again
@@ -47,7 +47,8 @@ class Hessian:
         self._order = list(range(len(batches)))
         self._graphs: dict[int, _Graph] = {}  # each batch's gradient, if kept
         self._room = 1  # how many may be kept
-        self._precision: Any = NoHalfPrecision()
+        self._casts = NoHalfPrecision()
+        self._precision = intercepting(self._casts)
         weights = objective.weights()
         rounding = max(torch.finfo(param.dtype).eps for param in objective.params)
         typical_weight = max(norm(weights) / math.sqrt(len(weights)), 0.01)
@@ -62,8 +63,8 @@ class Hessian:
                 gradient = self._objective.flat(self._objective.checked_grads(loss, index))
             self.losses.append(loss.item())
             if not index:
-                self._room = max(1, _GRAPH_BYTES // (1 + self._precision.bytes_made))
-                if not self._precision.needed:
+                self._room = max(1, _GRAPH_BYTES // (1 + self._casts.bytes_made))
+                if not self._casts.needed:
                     self._precision = nullcontext()  # it costs time on every operator
             yield gradient
 

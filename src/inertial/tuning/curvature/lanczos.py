@@ -37,7 +37,7 @@ class Estimate:
         return bool(self.residuals[end] <= TOLERANCE * size)
 
 
-def lanczos(product: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[Estimate]:
+def estimates(product: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[Estimate]:
     """One estimate for each product. `start` is a unit vector."""
     diagonal: list[float] = []
     below: list[float] = []
@@ -60,7 +60,7 @@ def lanczos(product: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[Esti
 
 def largest(product: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[Estimate]:
     """The estimates up to the first whose largest value has settled."""
-    for estimate in islice(lanczos(product, start), _MAX_PRODUCTS):
+    for estimate in islice(estimates(product, start), _MAX_PRODUCTS):
         yield estimate
         if estimate.settled(-1):
             return

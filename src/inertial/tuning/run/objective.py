@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
+from inertial.engine import private
 from inertial.tuning.run.optimizers import Optimizers
 from inertial.tuning.run.snapshot import HALF, Snapshot
 from inertial.tuning.run.vectors import norm, zeros
@@ -30,7 +30,7 @@ class Objective:
         self.snapshot = snapshot
         self.params = [snapshot.wide.get(param, param) for param in optimizers.params]
         self.passes = 0  # a forward pass counts as one, with or without its backward pass
-        self._model, self._loss_fn, self._maximize = model, loss_fn, optimizers.maximize
+        self.model, self._loss_fn, self._maximize = model, loss_fn, optimizers.maximize
         self._sizes = [param.numel() for param in self.params]
         double = any(param.dtype == torch.float64 for param in self.params)
         self._dtype = torch.float64 if double else torch.float32
@@ -39,7 +39,7 @@ class Objective:
         """The quantity to minimize, which need not be finite."""
         self.passes += 1
         torch.clear_autocast_cache()  # it would hold casts of earlier weights
-        loss = self._loss_fn(self._model, self.private_copy(batch))
+        loss = self._loss_fn(self.model, self.private_copy(batch))
         if not isinstance(loss, Tensor):
             hint = "; return its .loss" if hasattr(loss, "loss") else ""
             raise TypeError(f"loss_fn must return a scalar tensor, not {type(loss).__name__}{hint}")
@@ -111,7 +111,7 @@ class Objective:
 
     def private_copy(self, batch: Any) -> Any:
         """A copy of the batch, because a loss may change it, as `batch.pop("labels")` does."""
-        return tree_map(self._copy_item, batch)
+        return private.need("tree_map", "tune or diagnose")(self._copy_item, batch)
 
     def _copy_item(self, item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -130,7 +130,7 @@ def borrow(
     """Check the arguments and lend their objective. On leaving, everything is as it was found."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
+    if not callable(loss_fn) or isinstance(loss_fn, private.find("Loss") or ()):
         raise TypeError(
             f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}; "
             "for example, lambda model, batch: criterion(model(batch[0]), batch[1])"

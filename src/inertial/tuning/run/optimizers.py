@@ -84,13 +84,15 @@ class Optimizers:
             if "momentum" in group:
                 group["momentum"] = _assigned(group["momentum"], momentum)
 
-    def scratch(self) -> "Optimizers":
+    def scratch(self, model: nn.Module) -> "Optimizers":
         """Copies with state of their own, over aliases that share the parameters' memory."""
         aliases: dict[int, Any] = {
             id(param): nn.Parameter(param.data, param.requires_grad)
             for group in self.groups
             for param in group["params"]
         }
+        # An optimizer may hold modules, as when it averages their buffers. They are not copied.
+        aliases |= {id(module): module for module in model.modules()}
         copies = Optimizers([_copy(member, aliases) for member in self.members])
         for group in copies.groups:
             if group.get("maximize"):
@@ -124,8 +126,6 @@ def _assigned(old: Any, value: float) -> Any:
 
 
 def _copy(optimizer: Optimizer, aliases: dict[int, Any]) -> Optimizer:
-    if isinstance(optimizer, FusedOptimizer):  # its average holds the model, and moves no weight
-        aliases[id(optimizer._average)] = type(optimizer._average)()
     copied = deepcopy(optimizer, aliases)
     # torch's copy drops the attributes that a subclass added.
     for name, value in vars(optimizer).items():

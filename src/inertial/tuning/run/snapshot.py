@@ -8,8 +8,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from inertial.engine import private
 from inertial.tuning.run.randomness import RandomState, generators_in
 
 HALF = (torch.float16, torch.bfloat16)
@@ -42,7 +44,7 @@ class Snapshot:
         ]
         # Tensors that are plain attributes, which a forward pass may change in place.
         self._loose = [
-            (value, value._version, value.to("cpu", copy=True))
+            (value, _version(value), value.to("cpu", copy=True))
             for module in model.modules()
             for value in vars(module).values()
             if type(value) is Tensor
@@ -58,6 +60,7 @@ class Snapshot:
         self._memory = {param: param.data for param in params}  # a forward pass may rebind it
         # Weak, because a loss may make new leaves at every call.
         self._grads: Any = WeakTensorKeyDictionary()
+        self._hooks_of = private.need("grad_hooks", "tune or diagnose").__get__
         self._hooks: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self.wide: dict[Tensor, Tensor] = {
             param: nn.Parameter(param.detach().float(), param.requires_grad)
@@ -114,13 +117,13 @@ class Snapshot:
         self._grads[leaf] = leaf.grad
         leaf.grad = None
         # These hooks are how an optimizer steps inside backward, which must not happen here.
-        if live := leaf._post_accumulate_grad_hooks:
+        if live := self._hooks_of(leaf):
             self._hooks.append((live, dict(live)))
             live.clear()
 
     def _set_modules(self, convert: Callable[[Tensor], Tensor]) -> None:
         for tensor, version, value in self._loose:
-            if tensor._version != version:
+            if _version(tensor) != version:
                 tensor.data.copy_(value)
         for live, contents in self._containers:
             if live or contents:
@@ -154,15 +157,21 @@ class Snapshot:
         torch.clear_autocast_cache()
 
 
+def _version(tensor: Tensor) -> object:
+    return private.need("version", "restoring a module's plain tensors").__get__(tensor)
+
+
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
     """The tensors whose `.grad` the loss's backward pass would add to."""
-    pending, seen = [loss.grad_fn], set()
+    adds_to_leaf = type(get_gradient_edge(torch.empty(0, requires_grad=True)).node)
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
         pending += [parent for parent, _ in node.next_functions]
-        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        if type(node) is adds_to_leaf:
             yield node.variable
 
 

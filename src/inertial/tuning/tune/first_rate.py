@@ -42,7 +42,7 @@ def first_rate(trials: Trials) -> Start:
     def step(lr: float) -> float:
         """Step from the user's weights, and return how far the loss's tangent falls."""
         objective.snapshot.rewind_weights()
-        scratch = trials.optimizers.scratch()
+        scratch = trials.optimizers.scratch(objective.model)
         scratch.set(lr, _NO_MOMENTUM)
         trials.step(scratch, [None if grad is None else grad.clone() for grad in grads])
         return -dot(gradient, objective.weights().sub_(origin))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import SGD
 
 from inertial import theory
-from inertial.tuning.curvature import TOLERANCE, lanczos
+from inertial.tuning.curvature import TOLERANCE, estimates
 from inertial.tuning.run import norm, relative_gap
 from inertial.tuning.tune.first_rate import Start
 from inertial.tuning.tune.search import Decision
@@ -45,8 +45,8 @@ def solve_quadratic(trials: Trials, start: Start, steps: int) -> Decision | None
     reach = norm(origin) + start.lr * norm(start.gradient)  # long, so that rounding is negligible
     if not is_straight(direction, reach):
         return None
-    estimates = lanczos(lambda vector: change(vector, reach), direction)
-    for estimate in islice(estimates, max(1, trials.steps_left * trials.accumulate // 3)):
+    spectrum = estimates(lambda vector: change(vector, reach), direction)
+    for estimate in islice(spectrum, max(1, trials.steps_left * trials.accumulate // 3)):
         if estimate.settled(0) and estimate.settled(-1):
             break
     # The best settings survive an L that is too large, but not one that is too small.

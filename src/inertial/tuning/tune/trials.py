@@ -104,11 +104,8 @@ class Trials:
             if (trial.lr, trial.momentum, trial.steps) == (lr, momentum, steps):
                 return trial
         self.bar.set_postfix_str(settings_in_words(lr, momentum), refresh=False)
-        stream, scratch, course = (
-            self.rewind(),
-            self.optimizers.scratch(),
-            self.course.squeezed(steps),
-        )
+        stream, course = self.rewind(), self.course.squeezed(steps)
+        scratch = self.optimizers.scratch(self.objective.model)
         losses: list[float] = []
         peak, peak_step, peak_batches, noise = -math.inf, 0, [], 1.0
         for step, share in enumerate(course.rates):
