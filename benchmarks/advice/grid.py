@@ -35,6 +35,7 @@ class Case:
 def run(data: Path | None) -> None:
     torch.set_num_threads(1)  # these models are too small for more
     report("Open tasks", tasks.OPEN, data)
+    report("Tasks seen once before", tasks.SEEN, data)
     report("Held-out tasks", tasks.HELD_OUT, data)
 
 

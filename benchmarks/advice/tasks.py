@@ -151,15 +151,38 @@ def next_letter(data: Path | None) -> Task:
     return Task(nn.Sequential(nn.Embedding(models.LETTERS, 8), layers), batches, sgd)
 
 
+def gpt_lion(data: Path | None) -> Task:
+    return Task(models.GPT(1, 32, 16), characters(data, 250), training.lion, max_grad_norm=1.0)
+
+
+def colours(data: Path | None) -> Task:
+    """A patch's colours from its brightness, with LAMB at a constant rate."""
+    batches = [(x.unflatten(-1, (3, 25)).mean(-2), x) for x in patches(150, 32)]
+    return Task(models.mlp(25, 48, 75), batches, training.lamb)
+
+
+def full_diabetes(data: Path | None) -> Task:
+    source = datasets.load_diabetes()
+    batch = _standardized(source.data), _standardized(source.target[:, None])
+    return Task(models.mlp(10, 12, 1, activation=nn.Tanh), [batch] * 300, adamw)
+
+
+def autoencoder(data: Path | None) -> Task:
+    batches = [(x, x.flatten(1)) for x, _ in digits(700, 16)]
+    return Task(models.mlp(100, 24, 100, activation=nn.Tanh), batches, nesterov, True)
+
+
 OPEN = (
     *(gpt, gpt_constant, gpt_long, lora, lstm),
     *(mlp, long_run, short_run, cnn, residual, two_optimizers),
     *(photograph, denoising, factorization, contrastive),
     *(large_batch, full_logistic, full_sgd, full_adam),
 )
-# Chosen before the search was designed, and never used to shape it.
-HELD_OUT = (gpt_muon, vision_transformer, full_wine, next_letter)
-LANGUAGE_MODELS = (gpt, gpt_constant, gpt_long, lora, lstm, gpt_muon, next_letter)
+# Chosen before the search was designed. Their results were known when it was last changed.
+SEEN = (gpt_muon, vision_transformer, full_wine, next_letter)
+# Chosen before that change, and first run after it.
+HELD_OUT = (gpt_lion, colours, full_diabetes, autoencoder)
+LANGUAGE_MODELS = (gpt, gpt_constant, gpt_long, lora, lstm, gpt_muon, next_letter, gpt_lion)
 
 
 def digits(steps: int, size: int) -> list[Batch]:

@@ -86,6 +86,10 @@ def lion(model: nn.Module, lr: float, momentum: float) -> list[Optimizer]:
     return [optim.Lion(_trained(model), lr, (momentum, 0.99))]
 
 
+def lamb(model: nn.Module, lr: float, momentum: float) -> list[Optimizer]:
+    return [optim.LAMB(_trained(model), lr, (momentum, 0.999))]
+
+
 def rmsprop(model: nn.Module, lr: float, momentum: float) -> list[Optimizer]:
     return [torch.optim.RMSprop(_trained(model), lr, momentum=momentum, foreach=True)]
 
