@@ -1,5 +1,6 @@
 """Both calls take every optimizer, ours and torch's, and lists of them."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -40,6 +41,27 @@ def test_every_optimizer_is_measured_and_learns_with_its_advice(kind):
     getattr(optimizer, "train", lambda: None)()
     losses = train(model, classify, batches, optimizer, 80, decay)
     assert fmean(losses[-20:]) < losses[0] / 4
+
+
+@pytest.mark.parametrize("kind", [optim.LAMB, optim.Lion])
+def test_steps_that_never_shrink_get_a_constant_rate_near_the_best(kind):
+    def final_loss(lr):
+        model = matrices()
+        optimizer = kind(model.parameters())
+        replace(advice, lr=lr).apply(optimizer)
+        return fmean(train(model, classify, batches, optimizer, 80)[-20:])
+
+    model, batches = matrices(), labelled(20, size=32)
+    advice = tune(model, classify, batches, kind(model.parameters()), 80)
+    assert final_loss(advice.lr) < 1.5 * min(final_loss(2.0**-k) for k in range(2, 8))
+
+
+def test_prodigy_is_left_to_find_its_own_rate():
+    model = mlp()
+    optimizer = optim.Prodigy(model.parameters(), 5.0, betas=(0.8, 0.99))
+    advice = tune(model, classify, labelled(), optimizer, 900)
+    assert (advice.lr, advice.momentum) == (1, 0.8)
+    assert "finds its own rate" in advice.evidence[0]
 
 
 def test_the_muon_recipe_with_its_two_rules():

@@ -153,9 +153,9 @@ def test_only_a_noisy_run_backs_off_from_its_trials():
     def share(batches):
         model = Bowl([1] * 50)
         loss_fn = lambda model, batch: (model.theta - batch).cosh().mean()  # noqa: E731
-        optimizer = torch.optim.Adagrad(model.parameters())
+        optimizer = torch.optim.Adam(model.parameters())
         short, long = (
-            tune(model, loss_fn, batches, optimizer, n, budget=200) for n in (100, 10**4)
+            tune(model, loss_fn, batches, optimizer, n, budget=800) for n in (200, 10**4)
         )
         return long.lr / short.lr
 
@@ -185,6 +185,15 @@ def test_a_search_that_ran_out_of_budget_says_so():
     assert advice.lr <= advice.trials[-1].lr
     assert str(advice).startswith("Undecided")
     assert "still the highest" in advice.evidence[0]
+
+
+def test_trials_far_shorter_than_the_run_do_not_decide():
+    model, batches = Bowl([1.0, 0.5]), [1.0, 1.01]
+    loss_fn = lambda model, batch: (batch * model.curvatures * model.theta).cosh().log().sum()  # noqa: E731
+    short = tune(model, loss_fn, batches, sgd(model), 400, budget=100)
+    assert str(short).startswith("Undecided")
+    assert "too short" in short.evidence[0]
+    assert short.lr < min(short.trials, key=lambda trial: trial.loss).lr / 1.5
 
 
 def test_a_clear_result_has_a_narrow_range():

@@ -33,6 +33,10 @@ class Course:
         return max(self.rates)
 
     @property
+    def peak_momentum(self) -> float | None:
+        return self.momenta[self.rates.index(self.peak)] if self.momenta else None
+
+    @property
     def is_constant(self) -> bool:
         return self.momenta is None and min(self.rates) == self.peak
 

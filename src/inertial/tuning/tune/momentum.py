@@ -24,6 +24,7 @@ class Momenta:
         optimizers, course = trials.optimizers, trials.course
         dynamics = optimizers.dynamics(optimizers.lead_param)
         self._sums = dynamics is not None and dynamics.method in theory.CLASSICAL
+        self._is_unknown = dynamics is None
         self._is_free = optimizers.takes_momentum and not course.momenta
         # Where noise limits a run, any window that is a negligible part of it does about as well.
         usual = (_USUAL, optimizers.momentum or 0)
@@ -31,10 +32,10 @@ class Momenta:
 
         self.first = optimizers.momentum
         if course.momenta:
-            self.first = course.momenta[course.rates.index(course.peak)]
+            self.first = course.peak_momentum
         elif self._is_free:
             self.first = min(_IN_TRIALS, _within(_LONGEST * steps))
-            if dynamics is None:  # it is not known how to carry a rate to another momentum
+            if self._is_unknown:  # it is not known how to carry a rate to another momentum
                 self.first = max(self.first, self._usual)
         self.gain = _window(self.first or 0) if self._sums else 1.0  # of a steady gradient
 
@@ -93,6 +94,8 @@ class Momenta:
 
     def _moved(self, lr: float, trial: Trial, momentum: float, power: float) -> float:
         ratio = _window(trial.momentum or 0) / _window(momentum)
+        if self._is_unknown:  # a longer window may lengthen its steps, so take the safe side
+            return float(lr * min(1, ratio) ** _POWER)
         return float(lr * ratio**power) if self._sums else lr
 
 

@@ -18,6 +18,12 @@ _QUIET = 0.3  # a trial's noise, below which curvature is what limits the run
 # Noise makes a longer run do best at a lower rate, by this power of its length. A schedule that
 # ends near zero removes some of the noise itself. Both were fitted to the open benchmark tasks.
 _POWER_IF_CONSTANT, _POWER_IF_ANNEALED = 0.35, 0.15
+# Steps that keep their length as the gradient shrinks, as LAMB's and Lion's do, never settle at a
+# constant rate, noise or not. A rule that declares no dynamics may be one of those.
+_POWER_IF_UNKNOWN = 0.6
+# Trials are too short to decide below both this many steps and this share of the run. They may miss
+# an instability that grows slowly, so the rate is lowered as for at least this much noise.
+_SHORT_STEPS, _SHORT_SHARE, _SHORT_NOISE = 100, 1 / 3, 0.5
 _LEAST_SHARE = 1 / 8  # of the best trial's rate
 
 
@@ -29,6 +35,25 @@ class Decision(NamedTuple):
     lr_range: tuple[float, float]
     needed_budget: int | None
     evidence: tuple[str, ...]
+
+
+def leave_own_rate(trials: Trials, steps: int) -> Decision | None:
+    """None unless the optimizer finds its own rate, which Prodigy keeps as `d` in its groups.
+
+    Short trials favour a large multiple of it, because d starts tiny, and that wrecks the run.
+    """
+    if "d" not in trials.optimizers.lead:
+        return None
+    momentum = trials.course.peak_momentum or trials.optimizers.momentum
+    trial = trials.run(1.0, momentum, max(2, min(steps, trials.steps_left // _FINALISTS)))
+    if trial.diverged:
+        return None
+    evidence = (
+        f"{trials.optimizers.name} finds its own rate, which lr only multiplies, so none was "
+        f"sought. At 1, {trial.steps:,} steps took the loss from {trial.losses[0]:.4g} to "
+        f"{trial.loss:.4g}."
+    )
+    return Decision(1.0, momentum, (1.0, 1.0), None, (evidence,))
 
 
 def search(trials: Trials, guess: float, max_guess: float, steps: int) -> Decision:
@@ -71,8 +96,8 @@ def search(trials: Trials, guess: float, max_guess: float, steps: int) -> Decisi
     else:  # without noise, a rate just above the best may already diverge
         lr = min(ladder.bottom, best.lr) if noise < _QUIET else ladder.bottom
 
-    ending = trials.course.rates[-1] / trials.course.peak
-    power = noise * (ending * _POWER_IF_CONSTANT + (1 - ending) * _POWER_IF_ANNEALED)
+    is_short = best.steps < min(_SHORT_STEPS, _SHORT_SHARE * steps)
+    power = _power(trials, max(noise, _SHORT_NOISE) if is_short else noise)
     back_off = max(min(1, best.steps / steps) ** power, _LEAST_SHARE)
     advised, momentum = momenta.for_the_run(lr * back_off, winner, noise < _QUIET)
     scale = advised / lr * winner.lr / best.lr
@@ -80,6 +105,8 @@ def search(trials: Trials, guess: float, max_guess: float, steps: int) -> Decisi
 
     needed = None
     evidence = [*_explain(winner, noise, back_off, steps), *momenta.explain(winner, momentum)]
+    if is_short and not doubt:
+        doubt = f"Trials of {best.steps} steps are too short to speak for a run of {steps:,}."
     if doubt:
         growth = max(2, min(4, steps / best.steps))
         needed = int(float(f"{growth * trials.budget:.2g}"))
@@ -97,6 +124,14 @@ def _harmless(trials: Trials, lr: float, momentum: float | None, steps: int, kee
     while trial.loss > untrained + _HARM * abs(untrained) and trials.steps_left - steps >= keep:
         trial = trials.run(trial.lr / 16, momentum, steps)
     return trial.lr
+
+
+def _power(trials: Trials, noise: float) -> float:
+    """The best rate falls by this power of the run's length."""
+    ending = trials.course.rates[-1] / trials.course.peak
+    power = noise * (ending * _POWER_IF_CONSTANT + (1 - ending) * _POWER_IF_ANNEALED)
+    is_known = trials.optimizers.dynamics(trials.optimizers.lead_param) is not None
+    return power if is_known else max(power, ending * _POWER_IF_UNKNOWN)
 
 
 def _doubt(ladder: Ladder, steps: int) -> str | None:
@@ -122,6 +157,6 @@ def _explain(winner: Trial, noise: float, back_off: float, steps: int) -> Iterat
     yield f"At its end {noise:.0%} of the gradient was noise, so {limit} this run."
     if back_off < 0.99:
         yield (
-            f"Noise counts for more in a run of {steps:,} steps, so the rate was lowered by "
+            f"A longer run does best at a lower rate, so for {steps:,} steps it was lowered by "
             f"{1 - back_off:.0%}. No trial saw past step {winner.steps:,}."
         )

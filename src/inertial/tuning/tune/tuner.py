@@ -20,7 +20,7 @@ from inertial.tuning.run import (
 from inertial.tuning.tune.advice import Advice
 from inertial.tuning.tune.first_rate import first_rate
 from inertial.tuning.tune.quadratic import solve_quadratic
-from inertial.tuning.tune.search import search
+from inertial.tuning.tune.search import leave_own_rate, search
 from inertial.tuning.tune.trials import Trials
 
 _DEFAULT_RUNS, _DEFAULT_CAP = 3, 1000
@@ -73,6 +73,7 @@ def tune(
         start = first_rate(trials)
         decision, guess, max_guess = solve_quadratic(trials, start, steps), start.lr, start.max_lr
         del start  # it holds a gradient
+        decision = decision or leave_own_rate(trials, steps)
         decision = decision or search(trials, guess, max_guess, steps)
 
     return Advice(
