@@ -1,9 +1,6 @@
 """Muon's step on a CPU, beside torch's, which multiplies in bfloat16, and timm's in float32."""
 
 import math
-import os
-import subprocess
-import sys
 from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
@@ -34,31 +31,29 @@ SHAPES = {
 SMALL = list(SHAPES)[:3]  # without bfloat16 instructions, torch needs minutes for the others
 
 
-def compare(title: str, names: Iterable[str]) -> None:
+def run(data: Path | None) -> None:
     timm = import_module(reference("Muon").__module__)
     in_float32 = partial(timm.zeropower_via_newtonschulz, dtype=torch.float32)
-    speedups = []
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    speedups: dict[str, list[float]] = {"timm": [], "torch": []}
 
     def row(name: str) -> list[object]:
-        params = parameters(SHAPES[name])
-        kinds = {"ours": optim.Muon, "torch": torch.optim.Muon, "timm": timm.Muon}
+        params, kinds = parameters(SHAPES[name]), {"ours": optim.Muon, "timm": timm.Muon}
+        if has_bfloat16 or name in SMALL:
+            kinds["torch"] = torch.optim.Muon
         steps = {label: kind(params, lr=1e-3).step for label, kind in kinds.items()}
-        ours, *peers = alternate(steps, min_rounds=3).values()
-        speedups.append([peer / ours for peer in peers])
-        return [name, 1e3 * ours, *(f"{speedup:.2f}x" for speedup in speedups[-1])]
+        times = alternate(steps, min_rounds=3)
+        ours = times.pop("ours")
+        for peer, time in times.items():
+            speedups[peer].append(time / ours)
+        return [
+            name,
+            1e3 * ours,
+            *(f"{times[x] / ours:.2f}x" if x in times else "" for x in speedups),
+        ]
 
     with mock.patch.object(timm, "zeropower_via_newtonschulz", in_float32):
-        print_table(title, ["Shapes", "Ours, ms", "Over torch", "Over timm"], map(row, names))
-    means = map(geometric_mean, zip(*speedups, strict=True))
-    print("\nGeometric mean: {:.2f}x over torch, {:.2f}x over timm".format(*means), flush=True)
-
-
-def run(data: Path | None) -> None:
-    compare("Muon's step", SHAPES)
-    # torch's speed depends on the processor's bfloat16 instructions, which oneDNN can be denied.
-    without = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    subprocess.run([sys.executable, "-m", __name__], env=without, check=True)
-
-
-if __name__ == "__main__":
-    compare("Muon's step, with oneDNN held to AVX2", SMALL)
+        header = ["Shapes", "Ours, ms", "Over timm", "Over torch"]
+        print_table("Muon's step", header, map(row, SHAPES))
+    means = map(geometric_mean, speedups.values())
+    print("\nGeometric mean: {:.2f}x over timm, {:.2f}x over torch".format(*means))

@@ -44,7 +44,7 @@ def step_rows(
                 fastest = min(times, key=times.__getitem__)
                 speedups[name].append(times[fastest] / ours)
                 row = [
-                    f"{model}, {count / 1e6:.2g}M",
+                    f"{model}, {count / 1e6:.3g}M",
                     name,
                     1e3 * ours,
                     fastest,

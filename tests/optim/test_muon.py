@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from inertial import optim
+from inertial.rules import newton_schulz
 from inertial.rules.newton_schulz import POLAR_EXPRESS, orthogonalize
 from tests.optim.cases import (
     MODES,
@@ -93,7 +94,9 @@ def test_steps_follow_the_equations(options, target):
 
 @each("power", [0.5, 1.5, 3])
 @each("shape", [(48, 48), (32, 128), (400, 400), (200, 640)])
-def test_it_is_closer_to_the_oracle_than_torch_in_float32_and_float16(shape, power):
+@each("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_it_is_closer_to_the_oracle_than_torch(shape, power, onednn, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "PREFERS_ONEDNN", onednn)
     grad = with_spectrum(shape, power)
     exact = oracle(grad)
     assert error(direction(grad), exact) < 5e-3

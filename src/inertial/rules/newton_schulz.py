@@ -24,6 +24,11 @@ POLAR_EXPRESS: tuple[Triple, ...] = (
 )
 _LARGE = 192  # rows, from which a product on a CPU is worth a call for each matrix
 _STRIP = 192  # rows of a symmetric product that are computed at once
+# On AMD's processors the MKL behind `bmm` leaves AVX-512 unused, and oneDNN is twice as fast.
+# Without AVX-512, oneDNN is the slower.
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def orthogonalize(matrices: Tensor, triples: Sequence[Triple], eps: float) -> Tensor:
@@ -98,8 +103,8 @@ def _is_large_on_cpu(x: Tensor) -> bool:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ rightᵀ. On AMD's processors, oneDNN is twice as fast as the MKL behind `bmm`."""
-    if not (_is_large_on_cpu(left) and torch.backends.mkldnn.is_available()):
+    """left @ rightᵀ."""
+    if not (PREFERS_ONEDNN and _is_large_on_cpu(left)):
         return torch.bmm(left, right.mT)
     products = [linear(a.to_mkldnn(), b).to_dense() for a, b in zip(left, right, strict=True)]
     return torch.stack(products)
