@@ -163,7 +163,7 @@ def _version(tensor: Tensor) -> object:
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
     """The tensors whose `.grad` the loss's backward pass would add to."""
-    adds_to_leaf = type(get_gradient_edge(torch.empty(0, requires_grad=True)).node)
+    adds_to_leaf: Any = type(get_gradient_edge(torch.empty(0, requires_grad=True)).node)
     pending: list[Any] = [loss.grad_fn]
     seen = set()
     while pending:
