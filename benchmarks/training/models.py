@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 
 class Block(nn.Module):
-    """A causal transformer layer, with the norms first."""
+    """A transformer layer, with the norms first."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, is_causal: bool = True) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.is_causal = heads, is_causal
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mix = nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
@@ -19,7 +19,7 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         qkv = self.qkv(hidden).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(*qkv, is_causal=True)
+        attended = F.scaled_dot_product_attention(*qkv, is_causal=self.is_causal)
         hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
         return hidden + self.feed_forward(hidden)
 
@@ -35,6 +35,21 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.blocks(self.tokens(tokens) + self.places.weight))
+
+
+class VisionTransformer(nn.Module):
+    """For 16×16 pictures, in patches of 4×4."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.patch_embed = nn.Conv2d(1, width, 4, stride=4)
+        self.places = nn.Parameter(0.02 * torch.randn(16, width))
+        self.blocks = nn.Sequential(*(Block(width, 4, is_causal=False) for _ in range(2)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        patches = self.patch_embed(pictures).flatten(2).mT
+        return self.head(self.blocks(patches + self.places).mean(dim=1))
 
 
 class Recurrent(nn.Module):

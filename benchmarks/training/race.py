@@ -9,7 +9,7 @@ from benchmarks.training.grids import CHOSEN, SEEDS
 from benchmarks.training.runs import Result, Settings, train
 from benchmarks.training.tasks import TASKS, Task, available
 
-IN_THE_MEAN = ("MLP", "CNN", "LSTM")
+IN_THE_MEAN = ("MLP", "CNN", "LSTM", "ViT")
 
 
 def race(task: Task, sides: list[Settings]) -> list[Result]:

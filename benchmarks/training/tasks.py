@@ -44,6 +44,11 @@ def cnn(data: Path | None) -> Task:
     return Task(models.cnn, *_cluttered_digits(), 128, steps=600)
 
 
+def vit(data: Path | None) -> Task:
+    """Held out: the recipe's defaults were chosen before this task was first run."""
+    return Task(models.VisionTransformer, *_cluttered_digits(), 64, steps=800)
+
+
 def photograph(data: Path | None) -> Task:
     """A pixel's colour, from sines and cosines of its place."""
     colours = _photograph("china.jpg")
@@ -75,6 +80,7 @@ TASKS: dict[str, Callable[..., Task]] = {
     "MLP": photograph,
     "CNN": cnn,
     "LSTM": lstm,
+    "ViT": vit,
     "Fine-tuning": fine_tuning,
 }
 NEED_DATA = ("Transformer", "LSTM", "Fine-tuning")
