@@ -4,6 +4,7 @@ from matplotlib import pyplot
 
 @pytest.fixture(autouse=True)
 def _no_windows():
+    pyplot.close("all")  # those of tests in other folders
     pyplot.switch_backend("agg")
     yield
     pyplot.close("all")
