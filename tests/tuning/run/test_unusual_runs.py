@@ -97,7 +97,7 @@ def test_averages_and_skipped_steps_are_as_found(function):
 
 @pytest.mark.parametrize("base", [torch.optim.AdamW, optim.AdamW])
 def test_a_subclass_with_attributes_of_its_own(base):
-    class Bare(base):  # with a `step` of its own too, which hides torch's rule from `tune`
+    class Bare(base):
         def step(self):
             super().step()
 
@@ -113,7 +113,8 @@ def test_a_subclass_with_attributes_of_its_own(base):
     model = mlp()
     optimizer = Logged(model.parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 5)
-    expected = tune(model, classify, labelled(), Bare(model.parameters()), 40)
+    alike = base if base is optim.AdamW else Bare  # any new `step` hides torch's rule, but not ours
+    expected = tune(model, classify, labelled(), alike(model.parameters()), 40)
     assert tune(model, classify, labelled(), optimizer, 40) == expected
     assert optimizer.log == []
 
